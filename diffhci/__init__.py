@@ -1,0 +1,39 @@
+"""Differentiable high-contrast imaging: one JAX model from orbits and wavefronts to pixels.
+
+Names are imported on first use, so that the numerical packages load without astropy or Matplotlib.
+"""
+
+import importlib
+from typing import Any
+
+_HOMES = {
+    "Frames": "core.frames",
+    "InputError": "core.errors",
+    "LikelihoodMap": "core.likelihood_map",
+    "Orbit": "orbits.orbit",
+    "PSFModel": "pipeline.psf_model",
+    "Planet": "orbits.planet",
+    "demo": "pipeline.demo",
+    "fit": "pipeline.fit",
+    "read": "io.visit",
+    "read_limits": "io.limits",
+    "read_map": "io.maps",
+    "reduce": "pipeline.reduce",
+    "run": "pipeline.run",
+    "sample": "pipeline.fit",
+    "sample_orbit": "inference.priors",
+    "search": "pipeline.search",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("diffhci")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'diffhci' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"diffhci.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

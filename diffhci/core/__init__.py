@@ -1,0 +1,1 @@
+"""Sky conventions, frames, the likelihood map and resampling."""

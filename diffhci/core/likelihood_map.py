@@ -1,0 +1,169 @@
+"""The likelihood map: what every method of removing starlight hands on, for one epoch and band."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from diffhci.core.errors import InputError
+from diffhci.core.sky import SkyGrid, turn
+from diffhci.core.source import Source
+from diffhci.core.spline import SkySurface, fill_from_nearest, resample
+from diffhci.core.tails import GAUSSIAN_DOF, significance
+
+
+@dataclasses.dataclass(frozen=True)
+class PointResponse:
+    """What a point source adds to the S/N map, relative to its own S/N, at a few anchor positions.
+
+    The stamps are centred on their source, have odd sides and share the map's pixels. The anchor
+    nearest to a source stands for it.
+    """
+
+    anchors_mas: Float[np.ndarray, "anchor 2"]
+    stamps: Float[np.ndarray, "anchor y x"]
+
+    def pattern(self, offset_mas: np.ndarray, grid: SkyGrid) -> np.ndarray:
+        stamp = self.stamps[np.argmin(np.linalg.norm(self.anchors_mas - offset_mas, axis=-1))]
+        stamp_grid = SkyGrid(stamp.shape, (stamp.shape[1] // 2, stamp.shape[0] // 2), grid.pixel_scale_mas)
+        return resample(stamp, stamp_grid.pixel(grid.offsets_mas() - offset_mas))
+
+
+@dataclasses.dataclass(frozen=True)
+class Alignment:
+    """Standard deviations of what ties a map to the sky. ``scale`` is a fraction."""
+
+    star_mas: float = 0.0
+    north_deg: float = 0.0
+    scale: float = 0.0
+
+    def apply(self, offset_mas: Array, errors: Float[Array, "4"]) -> Array:
+        """Where a true offset appears, given errors in east, north, angle and scale, in sigmas."""
+        turned = turn(offset_mas, errors[2] * self.north_deg)
+        return turned * (1 + errors[3] * self.scale) + errors[:2] * self.star_mas
+
+
+def map_log_likelihood(surface: SkySurface, offset_mas: Float[Array, "2"], flux: Any) -> Float[Array, ""]:
+    """``log L(flux, offset) - log L(0)`` on a map's surface, with Student tails.
+
+    With many degrees of freedom this is ``flux * b - flux**2 * a / 2``. It is zero where nothing was seen.
+    """
+    (snr, log_sigma, log_dof), coverage = surface(offset_mas)
+    dof = jnp.exp(log_dof)
+    misfit = snr - flux * jnp.exp(-log_sigma)
+    return coverage * (dof + 1) / 2 * (jnp.log1p(snr**2 / dof) - jnp.log1p(misfit**2 / dof))
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class LikelihoodMap:
+    """The flux of a point source, and its error, at every sky position. Both are NaN where unseen.
+
+    Attributes:
+        flux: Unbiased estimate, in ``unit``, for a source at each pixel of ``grid``.
+        sigma: Its standard deviation.
+        fwhm_mas: Width of the instrument's PSF.
+        epoch_mjd: Date of the observation, or NaN if it is not known.
+        dof: Degrees of freedom behind ``sigma``; None if it is exact.
+        rescaling: The factor by which the data rescaled the method's own ``sigma``.
+        response: The map of a point source; None stands for a Gaussian of ``fwhm_mas``.
+        throughput_corrected: False where losses to another tool's subtraction are still in ``flux``.
+        name: Labels the map in messages and as a NumPyro factor.
+    """
+
+    flux: Float[np.ndarray, "y x"]
+    sigma: Float[np.ndarray, "y x"]
+    grid: SkyGrid
+    fwhm_mas: float
+    epoch_mjd: float = math.nan
+    band: str = ""
+    unit: str = ""
+    star_flux: float | None = None
+    dof: Float[np.ndarray, "y x"] | None = None
+    rescaling: Float[np.ndarray, "y x"] | None = None
+    response: PointResponse | None = None
+    alignment: Alignment = dataclasses.field(default_factory=Alignment)
+    throughput_corrected: bool = True
+    name: str = "map"
+
+    def __repr__(self) -> str:
+        return f"LikelihoodMap({self.name!r}, band={self.band!r}, mjd={self.epoch_mjd}, {self.grid})"
+
+    @property
+    def seen(self) -> np.ndarray:
+        return np.isfinite(self.flux) & np.isfinite(self.sigma) & (self.sigma > 0)
+
+    @property
+    def snr(self) -> np.ndarray:
+        return self.flux / np.where(self.seen, self.sigma, np.nan)
+
+    @property
+    def a(self) -> np.ndarray:
+        """Information, ``1 / sigma**2``; zero where unseen."""
+        return np.where(self.seen, self.sigma, np.inf) ** -2.0
+
+    @property
+    def b(self) -> np.ndarray:
+        """``flux / sigma**2``; zero where unseen."""
+        return np.where(self.seen, self.flux, 0.0) * self.a
+
+    @property
+    def degrees_of_freedom(self) -> np.ndarray:
+        return np.minimum(np.full(self.flux.shape, np.inf) if self.dof is None else self.dof, GAUSSIAN_DOF)
+
+    @property
+    def significance(self) -> np.ndarray:
+        """S/N as the Gaussian deviate of the same false-alarm probability."""
+        return significance(self.snr, self.degrees_of_freedom)
+
+    @functools.cached_property
+    def surface(self) -> SkySurface:
+        """S/N, log sigma and log degrees of freedom between the pixels."""
+        log_sigma = np.log(np.where(self.seen, self.sigma, np.nan))
+        planes = [self.snr, log_sigma, np.log(self.degrees_of_freedom)]
+        return SkySurface.through(planes, self.seen, self.grid)
+
+    def at(self, plane: np.ndarray, offset_mas: np.ndarray) -> np.ndarray:
+        """Any plane of this map at sky offsets, on the host; NaN where unseen."""
+        xy = self.grid.pixel(np.asarray(offset_mas, float))
+        filled = np.pad(fill_from_nearest(np.where(self.seen, plane, np.nan)), 4, mode="edge")
+        return np.where(resample(self.seen * 1.0, xy, order=0) > 0, resample(filled, xy + 4), np.nan)
+
+    def log_likelihood(self, planets: Sequence[Source], alignment_errors: Array | None = None) -> Array:
+        """``log L(planets) - log L(no planet)``, for planets whose images do not overlap.
+
+        ``alignment_errors`` are four standard normal variables, as in :meth:`Alignment.apply`. Sample
+        them to marginalise the star's position, north and the plate scale.
+        """
+        total = jnp.zeros(())
+        for planet in planets:
+            offset_mas = planet.offset_mas(self.date())
+            if alignment_errors is not None:
+                offset_mas = self.alignment.apply(offset_mas, alignment_errors)
+            total += map_log_likelihood(self.surface, offset_mas, planet.flux_in(self.band))
+        return total
+
+    def date(self) -> float:
+        """``epoch_mjd``, for uses that cannot do without it."""
+        if math.isnan(self.epoch_mjd):
+            raise InputError(f"{self.name} has no date (MJD-OBS). Reduce it again with --mjd.")
+        return self.epoch_mjd
+
+    def source_flux(self, offset_mas: np.ndarray, flux: float) -> np.ndarray:
+        """What a point source adds to ``flux`` at every pixel."""
+        offset_mas = np.asarray(offset_mas, float)
+        if self.response is None:
+            distance = np.linalg.norm(self.grid.offsets_mas() - offset_mas, axis=-1) / self.fwhm_mas
+            pattern = np.exp(-2 * math.log(2) * distance**2)  # a Gaussian PSF, filtered with itself
+        else:
+            pattern = self.response.pattern(offset_mas, self.grid)
+        raw_sigma = self.sigma if self.rescaling is None else self.sigma / self.rescaling
+        return np.nan_to_num(flux / np.exp(self.at(np.log(raw_sigma), offset_mas))) * pattern * raw_sigma
+
+    def without(self, offset_mas: np.ndarray, flux: float) -> Self:
+        """The map with a point source's response subtracted."""
+        return dataclasses.replace(self, flux=self.flux - self.source_flux(offset_mas, flux))

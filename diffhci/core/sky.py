@@ -1,0 +1,85 @@
+"""Every sign, axis order and origin that relates the sky to pixels.
+
+- Images are ``[y, x]``. Pixel positions are ``(x, y)``, count from 0, and an integer is a pixel's centre.
+- A sky offset is ``(east, north)`` in mas from the star, along the last axis.
+- Position angles run from north through east.
+- A frame's ``angle_deg`` is the position angle of its +y axis. With y up, east is 90 degrees
+  counter-clockwise from north. Turning a frame counter-clockwise by its angle puts north up.
+"""
+
+import dataclasses
+import math
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+MAS_PER_RADIAN = 180 / math.pi * 3.6e6
+
+
+def _namespace(*arrays: Any) -> Any:
+    """NumPy for host arrays, which then keep float64 and compile nothing; otherwise JAX."""
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+
+
+def offset_from_polar(sep_mas: Any, pa_deg: Any) -> Any:
+    xp = _namespace(sep_mas, pa_deg)
+    pa = xp.radians(pa_deg)
+    return xp.stack([sep_mas * xp.sin(pa), sep_mas * xp.cos(pa)], axis=-1)
+
+
+def polar_from_offset(offset_mas: Any) -> tuple[Any, Any]:
+    """Separation in mas, and position angle in [0, 360) degrees."""
+    xp = _namespace(offset_mas)
+    east, north = offset_mas[..., 0], offset_mas[..., 1]
+    return xp.hypot(east, north), xp.degrees(xp.arctan2(east, north)) % 360
+
+
+def turn(offset_mas: Any, angle_deg: Any) -> Any:
+    """The offset with ``angle_deg`` added to its position angle."""
+    xp = _namespace(offset_mas, angle_deg)
+    cos, sin = xp.cos(xp.radians(angle_deg)), xp.sin(xp.radians(angle_deg))
+    east, north = offset_mas[..., 0], offset_mas[..., 1]
+    return xp.stack([east * cos + north * sin, north * cos - east * sin], axis=-1)
+
+
+def pixel_from_offset(offset_mas: Any, star_xy: Any, pixel_scale_mas: Any, angle_deg: Any = None) -> Any:
+    """Where a sky offset falls in a frame, north up by default. The scale may be an (x, y) pair."""
+    aligned = offset_mas if angle_deg is None else turn(offset_mas, -angle_deg)
+    return star_xy + aligned * np.array([-1, 1], np.float32) / pixel_scale_mas
+
+
+def offset_from_pixel(xy: Any, star_xy: Any, pixel_scale_mas: Any, angle_deg: Any = None) -> Any:
+    """The inverse of :func:`pixel_from_offset`."""
+    aligned = (xy - star_xy) * pixel_scale_mas * np.array([-1, 1], np.float32)
+    return aligned if angle_deg is None else turn(aligned, angle_deg)
+
+
+def pixel_positions(shape: tuple[int, ...]) -> np.ndarray:
+    """The ``(x, y)`` of every pixel of an image, shaped ``[y, x, 2]``."""
+    return np.stack(np.meshgrid(np.arange(shape[-1]), np.arange(shape[-2])), axis=-1).astype(float)
+
+
+@dataclasses.dataclass(frozen=True)
+class SkyGrid:
+    """Square pixels with north up and east to the left."""
+
+    shape: tuple[int, int]
+    star_xy: tuple[float, float]
+    pixel_scale_mas: float
+
+    @classmethod
+    def centred(cls, radius_mas: float, pixel_scale_mas: float) -> Self:
+        half = math.ceil(radius_mas / pixel_scale_mas)
+        return cls((2 * half + 1, 2 * half + 1), (half, half), pixel_scale_mas)
+
+    def offsets_mas(self) -> np.ndarray:
+        """The sky offset of every pixel, shaped ``[y, x, 2]``."""
+        return offset_from_pixel(pixel_positions(self.shape), np.array(self.star_xy), self.pixel_scale_mas)
+
+    def separations_mas(self) -> np.ndarray:
+        return np.linalg.norm(self.offsets_mas(), axis=-1)
+
+    def pixel(self, offset_mas: Any) -> Any:
+        return pixel_from_offset(offset_mas, np.array(self.star_xy), self.pixel_scale_mas)

@@ -1,0 +1,1 @@
+"""Files: FITS, tables, TOML, instruments and result folders."""

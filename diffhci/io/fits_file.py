@@ -1,0 +1,68 @@
+"""Opening FITS files, with errors that name the file and the cause."""
+
+import contextlib
+import math
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from astropy.io import fits
+from astropy.utils.exceptions import AstropyWarning
+
+from diffhci.core.errors import InputError
+from diffhci.io.folder import PathLike
+
+MAX_VALUES = 2**28
+"""The largest array that is read: 1 GB in single precision."""
+
+
+def existing_file(path: PathLike) -> Path:
+    if not Path(path).is_file():
+        raise InputError(
+            f"{path} is a folder, not a file." if Path(path).is_dir() else f"No such file: {path}"
+        )
+    return Path(path)
+
+
+@contextlib.contextmanager
+def open_fits(path: PathLike) -> Iterator[fits.HDUList]:
+    file = existing_file(path)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", AstropyWarning)
+        try:
+            with fits.open(file, memmap=False, lazy_load_hdus=False) as hdus:
+                yield hdus
+        except (OSError, EOFError, fits.VerifyError) as error:
+            raise InputError(f"{path} is not a readable FITS file: {str(error).split('. ')[0]}") from error
+
+
+def read_values(hdu: Any, path: PathLike, dtype: type = float) -> np.ndarray:
+    """An image HDU's data, in native byte order."""
+    if not hdu.is_image or not hdu.shape:
+        raise InputError(f"{path}: extension {hdu.name} holds no image.")
+    if math.prod(hdu.shape) > MAX_VALUES:
+        raise InputError(
+            f"{path} has shape {hdu.shape}, past the limit of {MAX_VALUES:,} values. Crop or bin it."
+        )
+    try:
+        return np.array(hdu.data, dtype=dtype)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{path} is cut short: extension {hdu.name} lacks some of its data.") from error
+
+
+def header_number(header: fits.Header, key: str, path: PathLike, default: float | None = None) -> float:
+    """A numeric keyword, which is required unless it has a default."""
+    value = header.get(key, default)
+    if value is None:
+        raise InputError(f"{path} has no {key} in its header.")
+    try:
+        return float(value)
+    except ValueError:
+        raise InputError(f"{path} has {key} = {value!r}, which is not a number.") from None
+
+
+def header_text(text: str) -> str:
+    """Any text as the printable ASCII that a FITS card can hold."""
+    return text if text.isascii() and text.isprintable() else ascii(text)[1:-1]

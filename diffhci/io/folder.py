@@ -1,0 +1,65 @@
+"""Writing results so that a failure leaves nothing half written, and no earlier result is lost."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from diffhci.core.errors import InputError
+
+type PathLike = str | os.PathLike[str]
+
+FORMAT_VERSION = 1
+"""Of every result file. Raise it, with a migration, when a stored field changes its meaning."""
+
+SUMMARY = "summary.json"
+
+
+def check_format_version(version: int, path: PathLike) -> None:
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, but this diffhci reads up to {FORMAT_VERSION}. Upgrade it."
+        )
+
+
+def check_destination(out: PathLike | None, *, overwrite: bool) -> None:
+    """Refuse, before any long work, a folder that cannot take a result."""
+    if out is None:
+        return
+    existing = _nearest_existing(Path(out))
+    if not existing.is_dir():
+        raise InputError(f"Cannot write a result folder at {out}: {existing} is a file.")
+    if not os.access(existing, os.W_OK):
+        raise InputError(f"Cannot write a result folder at {out}: {existing} is read-only.")
+    _check_free(Path(out) / SUMMARY, overwrite)
+
+
+@contextlib.contextmanager
+def staged_folder(out: PathLike, *, overwrite: bool) -> Iterator[Path]:
+    """An empty folder whose files move into ``out`` once all are written. Other files there are kept."""
+    out = Path(out)
+    with tempfile.TemporaryDirectory(prefix=".diffhci-", dir=_nearest_existing(out)) as staging:
+        yield Path(staging)
+        files = [path.relative_to(staging) for path in Path(staging).rglob("*") if path.is_file()]
+        for name in files:
+            _check_free(out / name, overwrite)
+        for name in sorted(files, key=lambda name: name == Path(SUMMARY)):  # the summary marks completion
+            (out / name).parent.mkdir(parents=True, exist_ok=True)
+            (staging / name).replace(out / name)
+
+
+@contextlib.contextmanager
+def staged_file(path: PathLike, *, overwrite: bool) -> Iterator[Path]:
+    """A path to write to, which becomes ``path`` on success."""
+    with staged_folder(Path(path).parent, overwrite=overwrite) as folder:
+        yield folder / Path(path).name
+
+
+def _nearest_existing(path: Path) -> Path:
+    return next(place for place in (path.absolute(), *path.absolute().parents) if place.exists())
+
+
+def _check_free(path: Path, overwrite: bool) -> None:
+    if path.exists() and not overwrite:
+        raise InputError(f"{path} already exists. Choose another place, or pass --overwrite to replace it.")

@@ -1,0 +1,120 @@
+"""``contrast.ecsv`` and ``limits.fits``."""
+
+import math
+from typing import Any
+
+import numpy as np
+from astropy import units
+from astropy.io import fits
+from astropy.table import Table
+from scipy import special
+
+from diffhci.core.errors import InputError
+from diffhci.core.limits import AbstractLimits, LimitCurve, LimitMap
+from diffhci.io.dates import checked_mjd
+from diffhci.io.fits_file import existing_file, header_number, open_fits
+from diffhci.io.folder import FORMAT_VERSION, PathLike, check_format_version
+from diffhci.io.maps import read_plane, read_sky_header, sky_header
+from diffhci.io.tables import result_table
+
+
+def contrast_table(curve: LimitCurve) -> Table:
+    columns = {"sep_mas": curve.sep_mas, "flux_limit": curve.flux_limit}
+    if curve.star_flux is not None:
+        columns["contrast"] = curve.flux_limit / curve.star_flux
+    meta = {
+        "threshold_sigma": curve.threshold_sigma,
+        "false_positive_fraction": float(special.ndtr(-curve.threshold_sigma)),
+        "false_alarm_prob": curve.false_alarm_prob,
+        "completeness": curve.completeness,
+        "throughput_corrected": curve.throughput_corrected,
+        "epoch_mjd": None if math.isnan(curve.epoch_mjd) else curve.epoch_mjd,
+        "band": curve.band,
+        "flux_unit": curve.unit,
+        "star_flux": curve.star_flux,
+    }
+    return result_table(columns, **{key: value for key, value in meta.items() if value is not None})
+
+
+def write_limit_map(limits: LimitMap, path: PathLike) -> None:
+    header = sky_header(limits)
+    header["THRESHLD"] = (limits.threshold_sigma, "Gaussian-equivalent, for one position")
+    header["COMPLETE"] = (limits.completeness, "chance of detection at the limit")
+    if limits.false_alarm_prob is not None:
+        header["FALSEALM"] = (limits.false_alarm_prob, "for the whole field")
+    fits.HDUList([fits.PrimaryHDU(), fits.ImageHDU(limits.flux_limit, header, "FLUX_LIMIT")]).writeto(path)
+
+
+def read_limits(path: PathLike, **known: Any) -> AbstractLimits:
+    """Read a contrast curve (ECSV or CSV) or a map of limits (FITS), as a censored likelihood term.
+
+    Keywords give what the file lacks: ``threshold_sigma``, ``completeness``, ``epoch_mjd``, ``band``
+    and ``flux_unit``. The usual "5 sigma" curve has ``threshold_sigma=5, completeness=0.5``.
+    """
+    is_fits = {".fits", ".fit"} & {suffix.lower() for suffix in existing_file(path).suffixes}
+    limits = _read_map(path, known) if is_fits else _read_curve(path, known)
+    if not 0 < limits.completeness < 1:
+        raise InputError(f"{path} has a completeness of {limits.completeness}. Give a fraction, such as 0.5.")
+    if not limits.threshold_sigma + special.ndtri(limits.completeness) > 0:
+        raise InputError(f"{path}: noise alone passes {limits.threshold_sigma} sigma at that completeness.")
+    if np.any(limits.flux_limit <= 0) or not np.isfinite(limits.flux_limit).any():
+        raise InputError(f"{path} needs positive flux limits, with NaN where nothing was seen.")
+    return limits
+
+
+def _read_map(path: PathLike, known: dict[str, Any]) -> LimitMap:
+    keywords = {"threshold_sigma": "THRESHLD", "completeness": "COMPLETE", "epoch_mjd": "MJD-OBS"}
+    keywords |= {"band": "FILTER", "flux_unit": "BUNIT"}
+    with open_fits(path) as hdus:
+        flux_limit = read_plane(hdus, "FLUX_LIMIT", path)
+        header = hdus["FLUX_LIMIT"].header + hdus[0].header
+    header.update({keywords[name]: value for name, value in known.items()})
+    return LimitMap(
+        flux_limit=flux_limit,
+        threshold_sigma=header_number(header, "THRESHLD", path),
+        completeness=header_number(header, "COMPLETE", path),
+        false_alarm_prob=header.get("FALSEALM"),
+        **read_sky_header(header, flux_limit.shape, path),
+    )
+
+
+def _read_curve(path: PathLike, known: dict[str, Any]) -> LimitCurve:
+    try:
+        table = Table.read(path, format="ascii", encoding="utf-8-sig")
+    except ValueError as error:
+        raise InputError(f"{path} is not a readable table: {str(error).strip().splitlines()[0]}") from error
+    meta = table.meta | known
+    check_format_version(meta.get("format_version", FORMAT_VERSION), path)
+    for key in ("threshold_sigma", "completeness"):
+        if key not in meta:
+            raise InputError(
+                f"{path} does not state its {key}. Add it to the ECSV header; "
+                "the usual 5-sigma curve has threshold_sigma 5 and completeness 0.5."
+            )
+    sep_mas, flux_limit = (_column(table, name, path) for name in ("sep_mas", "flux_limit"))
+    if table["sep_mas"].unit is not None:
+        sep_mas = sep_mas * table["sep_mas"].unit.to(units.mas)
+    order = np.argsort(sep_mas)
+    if len(order) < 2 or not np.all(np.diff(sep_mas[order]) > 0):
+        raise InputError(f"{path} needs two or more rows, each with a different sep_mas.")
+    return LimitCurve(
+        sep_mas=sep_mas[order],
+        flux_limit=flux_limit[order],
+        threshold_sigma=float(meta["threshold_sigma"]),
+        completeness=float(meta["completeness"]),
+        false_alarm_prob=meta.get("false_alarm_prob"),
+        epoch_mjd=checked_mjd(float(meta.get("epoch_mjd", math.nan)), f"epoch_mjd of {path}"),
+        band=str(meta.get("band", "")),
+        unit=str(meta.get("flux_unit", table["flux_limit"].unit or "")),
+        star_flux=meta.get("star_flux"),
+        throughput_corrected=bool(meta.get("throughput_corrected", True)),
+        name=str(path),
+    )
+
+
+def _column(table: Table, name: str, path: PathLike) -> np.ndarray:
+    if name not in table.colnames:
+        raise InputError(f"{path} has no {name} column (it has {', '.join(table.colnames)}).")
+    if table[name].dtype.kind not in "fiu":
+        raise InputError(f"{path}: column {name} holds text, such as {str(table[name][0])!r}, not numbers.")
+    return np.ma.filled(np.ma.array(table[name], dtype=float), np.nan).view(np.ndarray)

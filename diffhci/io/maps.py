@@ -1,0 +1,132 @@
+"""``likelihood.fits``: writing a likelihood map, and reading ours or another tool's."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from astropy.io import fits
+
+from diffhci.core.errors import InputError
+from diffhci.core.likelihood_map import Alignment, LikelihoodMap, PointResponse
+from diffhci.core.sky import SkyGrid
+from diffhci.io.dates import checked_mjd
+from diffhci.io.fits_file import header_number, header_text, open_fits, read_values
+from diffhci.io.folder import FORMAT_VERSION, PathLike, check_format_version
+
+type MapLike = LikelihoodMap | PathLike
+
+
+def sky_header(item: Any) -> fits.Header:
+    """The keywords that maps and limits share. The WCS gives offsets from the star."""
+    grid, header = item.grid, fits.Header()
+    header["FORMATV"] = (FORMAT_VERSION, "diffhci file format version")
+    for axis, kind, sign in ((1, "RA---TAN", -1), (2, "DEC--TAN", 1)):
+        header[f"CTYPE{axis}"] = kind
+        header[f"CUNIT{axis}"] = "deg"
+        header[f"CRPIX{axis}"] = (grid.star_xy[axis - 1] + 1.0, "the star, counting from 1")
+        header[f"CRVAL{axis}"] = (0.0, "coordinates are offsets from the star")
+        header[f"CDELT{axis}"] = sign * grid.pixel_scale_mas / 3.6e6
+    header["PIXSCALE"] = (grid.pixel_scale_mas, "[mas]")
+    if not math.isnan(item.epoch_mjd):
+        header["MJD-OBS"] = item.epoch_mjd
+    header["BUNIT"] = header_text(item.unit)
+    header["FILTER"] = header_text(item.band)
+    header["THRUCORR"] = (item.throughput_corrected, "losses to PSF subtraction are corrected")
+    if item.star_flux is not None:
+        header["STARFLUX"] = (item.star_flux, "in the unit of flux")
+    return header
+
+
+def read_sky_header(header: fits.Header, shape: tuple[int, ...], path: PathLike) -> dict[str, Any]:
+    """The inverse of :func:`sky_header`, as keyword arguments."""
+    check_format_version(int(header_number(header, "FORMATV", path, FORMAT_VERSION)), path)
+    star_x, star_y = (header_number(header, key, path) - 1 for key in ("CRPIX1", "CRPIX2"))
+    scale = header_number(header, "PIXSCALE", path)
+    if not scale >= 0.1:
+        raise InputError(
+            f"{path} has PIXSCALE = {scale}. It must be in mas per pixel, not arcsec or degrees."
+        )
+    return {
+        "grid": SkyGrid((shape[0], shape[1]), (star_x, star_y), scale),
+        "epoch_mjd": checked_mjd(header_number(header, "MJD-OBS", path, math.nan), f"MJD-OBS of {path}"),
+        "band": str(header.get("FILTER", "")),
+        "unit": str(header.get("BUNIT", "")),
+        "star_flux": header_number(header, "STARFLUX", path) if "STARFLUX" in header else None,
+        "throughput_corrected": bool(header.get("THRUCORR", True)),
+        "name": str(path),
+    }
+
+
+def read_plane(hdus: fits.HDUList, name: str, path: PathLike) -> np.ndarray:
+    if name not in hdus:
+        found = ", ".join(hdu.name for hdu in hdus)
+        raise InputError(f"{path} has no {name} extension (it has {found}). `diffhci reduce` makes one.")
+    plane = read_values(hdus[name], path)
+    if plane.ndim < 2 or math.prod(plane.shape[:-2]) != 1:
+        raise InputError(f"{path}: {name} has shape {plane.shape}, but one 2-D image is expected.")
+    return plane.reshape(plane.shape[-2:])
+
+
+def write_map(likelihood: LikelihoodMap, path: PathLike) -> None:
+    header = sky_header(likelihood)
+    header["FWHM"] = (likelihood.fwhm_mas, "[mas] of the PSF")
+    header["STARERR"] = (likelihood.alignment.star_mas, "[mas] error of the star's position")
+    header["NORTHERR"] = (likelihood.alignment.north_deg, "[deg] error of north")
+    header["SCALEERR"] = (likelihood.alignment.scale, "fractional error of PIXSCALE")
+    planes = {
+        "FLUX": likelihood.flux,
+        "SIGMA": likelihood.sigma,
+        "SNR": likelihood.snr,
+        "DOF": likelihood.dof,
+        "RESCALING": likelihood.rescaling,
+    }
+    hdus = fits.HDUList([fits.PrimaryHDU()])
+    for name, plane in planes.items():
+        if plane is not None:
+            hdus.append(fits.ImageHDU(np.where(likelihood.seen, plane, np.nan), header, name))
+            if name not in ("FLUX", "SIGMA"):
+                hdus[name].header["BUNIT"] = ""
+    if likelihood.response is not None:
+        hdus.append(fits.ImageHDU(likelihood.response.stamps.astype(np.float32), name="RESPONSE"))
+        hdus.append(fits.ImageHDU(likelihood.response.anchors_mas, name="ANCHORS"))
+    hdus.writeto(path)
+
+
+def read_map(path: PathLike) -> LikelihoodMap:
+    """Read a likelihood map.
+
+    Another tool's file needs extensions ``FLUX`` and ``SIGMA``, north up and east left, and the keywords
+    ``CRPIX1``, ``CRPIX2``, ``PIXSCALE``, ``FWHM`` (both in mas) and ``MJD-OBS``.
+    """
+    with open_fits(path) as hdus:
+        optional = [name for name in ("DOF", "RESCALING") if name in hdus]
+        planes = {name.lower(): read_plane(hdus, name, path) for name in ("FLUX", "SIGMA", *optional)}
+        header = hdus["FLUX"].header + hdus[0].header
+        response = None
+        if "RESPONSE" in hdus and "ANCHORS" in hdus:
+            response = PointResponse(read_values(hdus["ANCHORS"], path), read_values(hdus["RESPONSE"], path))
+    if len({plane.shape for plane in planes.values()}) > 1:
+        shapes = ", ".join(f"{name.upper()} {plane.shape}" for name, plane in planes.items())
+        raise InputError(f"{path} has extensions of different shapes: {shapes}.")
+    if np.any(planes["sigma"] < 0):
+        raise InputError(f"{path} has negative values in SIGMA. Mark unseen pixels with NaN.")
+    errors = (header_number(header, key, path, 0.0) for key in ("STARERR", "NORTHERR", "SCALEERR"))
+    fields: dict[str, Any] = planes | read_sky_header(header, planes["flux"].shape, path)
+    likelihood = LikelihoodMap(
+        fwhm_mas=header_number(header, "FWHM", path),
+        response=response,
+        alignment=Alignment(*errors),
+        **fields,
+    )
+    if not likelihood.seen.any():
+        raise InputError(f"{path} has no pixel with a finite FLUX and a positive SIGMA.")
+    if not likelihood.fwhm_mas >= likelihood.grid.pixel_scale_mas:
+        raise InputError(f"{path} has FWHM = {likelihood.fwhm_mas}, under one pixel. It must be in mas.")
+    return likelihood
+
+
+def as_maps(maps: MapLike | Iterable[MapLike]) -> list[LikelihoodMap]:
+    """Maps from paths, or as they are."""
+    items = maps if isinstance(maps, Iterable) and not isinstance(maps, str) else [maps]
+    return [item if isinstance(item, LikelihoodMap) else read_map(item) for item in items]

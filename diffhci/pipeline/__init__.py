@@ -1,0 +1,1 @@
+"""The public jobs, a file each."""

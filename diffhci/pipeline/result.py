@@ -1,0 +1,115 @@
+"""What every job's result has: a record of how it was made, a report, and a way to save both."""
+
+import abc
+import contextlib
+import dataclasses
+import hashlib
+import importlib.metadata
+import json
+import logging
+import math
+import os
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from diffhci.io.folder import FORMAT_VERSION, SUMMARY, PathLike, staged_folder
+from diffhci.report import page
+
+log = logging.getLogger("diffhci")
+
+
+@dataclasses.dataclass
+class Record:
+    """The content of ``summary.json``."""
+
+    job: str
+    seed: int
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    input_sha256: dict[str, str] = dataclasses.field(default_factory=dict)
+    timings_s: dict[str, float] = dataclasses.field(default_factory=dict)
+    diagnostics: dict[str, Any] = dataclasses.field(default_factory=dict)
+    warnings: list[str] = dataclasses.field(default_factory=list)
+
+    def add_inputs(self, inputs: Iterable[Any]) -> None:
+        """Take the checksum of each input that is a file."""
+        for item in inputs:
+            if isinstance(item, str | os.PathLike) and Path(item).is_file():
+                with Path(item).open("rb") as file:
+                    self.input_sha256[str(item)] = hashlib.file_digest(file, "sha256").hexdigest()
+
+    @contextlib.contextmanager
+    def timed(self, step: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.timings_s[step] = round(time.perf_counter() - start, 2)
+
+    def warn(self, message: str) -> None:
+        """Tell the user now, and again in the report."""
+        log.warning(message)
+        self.warnings.append(message)
+
+    def summary(self) -> dict[str, Any]:
+        version = importlib.metadata.version("diffhci")
+        return {"format_version": FORMAT_VERSION, "package_version": version} | _plain(vars(self))
+
+    def section(self) -> page.Section:
+        summary = self.summary()
+        facts = {"diffhci": summary["package_version"], "seed": self.seed} | summary["settings"]
+        facts |= {"timings (s)": self.timings_s, "inputs": list(self.input_sha256)}
+        return page.Section("Settings", [page.facts(facts)])
+
+
+def _plain(value: Any) -> Any:
+    """Strict JSON: arrays become lists, NaN becomes null and anything else its text."""
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if hasattr(value, "__array__"):
+        return _plain(np.asarray(value).tolist())
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if isinstance(value, str | int | None) else str(value)
+
+
+class AbstractResult(abc.ABC):
+    record: Record
+
+    @abc.abstractmethod
+    def headline(self) -> str:
+        """The finding in a sentence or two, for the terminal and the top of the report."""
+
+    @abc.abstractmethod
+    def plot(self) -> Figure:
+        """The main figure."""
+
+    @abc.abstractmethod
+    def sections(self) -> list[page.Section]:
+        """This result's part of a report."""
+
+    @abc.abstractmethod
+    def write_files(self, folder: Path) -> None:
+        """Write the job's own files into an existing folder."""
+
+    def title(self) -> str:
+        return f"diffhci {self.record.job}"
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}: {self.headline()}>"
+
+    def write_summary(self, folder: Path) -> None:
+        (folder / SUMMARY).write_text(json.dumps(self.record.summary(), indent=2) + "\n", encoding="utf-8")
+
+    def save(self, out: PathLike, *, overwrite: bool = False) -> None:
+        """Write the result files, ``summary.json`` and ``report.html``: all of them or none."""
+        opening = [page.paragraph(self.headline()), *map(page.caution, self.record.warnings)]
+        sections = [page.Section("Result", opening), *self.sections(), self.record.section()]
+        with staged_folder(out, overwrite=overwrite) as folder:
+            self.write_files(folder)
+            (folder / "report.html").write_text(page.render(self.title(), sections), encoding="utf-8")
+            self.write_summary(folder)
