@@ -133,6 +133,9 @@ class LikelihoodMap:
         filled = np.pad(fill_from_nearest(np.where(self.seen, plane, np.nan)), 4, mode="edge")
         return np.where(resample(self.seen * 1.0, xy, order=0) > 0, resample(filled, xy + 4), np.nan)
 
+    def sigma_at(self, offset_mas: np.ndarray) -> np.ndarray:
+        return np.exp(self.at(np.log(np.where(self.seen, self.sigma, np.nan)), offset_mas))
+
     def log_likelihood(self, planets: Sequence[Source], alignment_errors: Array | None = None) -> Array:
         """``log L(planets) - log L(no planet)``, for planets whose images do not overlap.
 
@@ -161,8 +164,7 @@ class LikelihoodMap:
             pattern = np.exp(-2 * math.log(2) * distance**2)  # a Gaussian PSF, filtered with itself
         else:
             pattern = self.response.pattern(offset_mas, self.grid)
-        raw_sigma = self.sigma if self.rescaling is None else self.sigma / self.rescaling
-        return np.nan_to_num(flux / np.exp(self.at(np.log(raw_sigma), offset_mas))) * pattern * raw_sigma
+        return np.nan_to_num(flux / self.sigma_at(offset_mas)) * pattern * self.sigma
 
     def without(self, offset_mas: np.ndarray, flux: float) -> Self:
         """The map with a point source's response subtracted."""

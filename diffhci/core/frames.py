@@ -1,0 +1,138 @@
+"""A stack of detector images, with what is needed to place them on the sky."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Self
+
+import equinox as eqx
+import numpy as np
+from jaxtyping import Float
+
+from diffhci.core.errors import InputError
+from diffhci.core.sky import offset_from_pixel, pixel_from_offset, pixel_positions
+from diffhci.core.spline import fill_from_nearest, resample
+
+_PER_FRAME = ("data", "sigma", "angle_deg", "star_xy", "epoch_mjd")
+
+
+class Frames(eqx.Module):
+    """Images of one band, in detector orientation. A bad pixel has ``data = 0`` and ``sigma = inf``.
+
+    Attributes:
+        sigma: Formal error of each pixel; 1 where the source gave none.
+        angle_deg: Position angle of each frame's +y axis.
+        pixel_scale_mas: Along x and along y.
+        instrument: The optical model's name or path; empty where there is none.
+        jy_per_count: For calibrated frames, the flux of a source whose pixels sum to one.
+        capacitance: Whether inter-pixel capacitance is still in the data.
+    """
+
+    data: Float[np.ndarray, "frame y x"]
+    sigma: Float[np.ndarray, "frame y x"]
+    angle_deg: Float[np.ndarray, " frame"]
+    star_xy: Float[np.ndarray, "frame 2"]
+    epoch_mjd: Float[np.ndarray, " frame"]
+    pixel_scale_mas: tuple[float, float] = eqx.field(static=True)
+    band: str = eqx.field(static=True, default="")
+    instrument: str = eqx.field(static=True, default="")
+    jy_per_count: float | None = eqx.field(static=True, default=None)
+    capacitance: bool = eqx.field(static=True, default=False)
+
+    @classmethod
+    def from_arrays(
+        cls,
+        data: Any,
+        *,
+        angle_deg: Any,
+        star_xy: Any,
+        sigma: Any = 1.0,
+        epoch_mjd: Any = np.nan,
+        **labels: Any,
+    ) -> Self:
+        """Mark pixels bad where ``data`` or ``sigma`` is unusable, and spread single values over the frames."""
+        data, sigma = np.asarray(data, np.float32), np.asarray(sigma, np.float32)
+        good = np.isfinite(data) & np.isfinite(sigma) & (sigma > 0)
+        return cls(
+            data=np.where(good, data, np.float32(0)),
+            sigma=np.where(good, sigma, np.float32(np.inf)),
+            angle_deg=np.zeros(len(data)) + angle_deg,
+            star_xy=np.zeros((len(data), 2)) + star_xy,
+            epoch_mjd=np.zeros(len(data)) + epoch_mjd,
+            **labels,
+        )
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        for part in parts[1:]:
+            parts[0].check_matches(part)
+        joined = {name: np.concatenate([getattr(part, name) for part in parts]) for name in _PER_FRAME}
+        return parts[0].replace(**joined)
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __getitem__(self, index: Any) -> Self:
+        """Some of the frames, still as a stack."""
+        chosen = np.atleast_1d(np.arange(len(self))[index])
+        return self.replace(**{name: getattr(self, name)[chosen] for name in _PER_FRAME})
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.data.shape[1], self.data.shape[2]
+
+    @property
+    def good(self) -> np.ndarray:
+        return self.sigma < np.inf
+
+    def whiten(self, residual: Any) -> Any:
+        """A residual in units of ``sigma``; zero at bad pixels."""
+        return residual / self.sigma
+
+    def pixel(self, offset_mas: Any) -> Float[Any, "frame 2"]:
+        """Where a sky offset, or one offset per frame, falls in each frame."""
+        return pixel_from_offset(offset_mas, self.star_xy, np.array(self.pixel_scale_mas), self.angle_deg)
+
+    def separations_mas(self) -> Float[np.ndarray, "y x"]:
+        """Each pixel's distance from the star's mean position."""
+        offsets = offset_from_pixel(
+            pixel_positions(self.shape), self.star_xy.mean(0), np.array(self.pixel_scale_mas)
+        )
+        return np.linalg.norm(offsets, axis=-1)
+
+    def check_matches(self, other: Self) -> None:
+        """Refuse frames that cannot be reduced with these."""
+        for name, words in (("instrument", "masks"), ("band", "filters"), ("shape", "shapes")):
+            if getattr(self, name) != getattr(other, name):
+                raise InputError(
+                    f"The frames have different {words}: {getattr(self, name)!r} and {getattr(other, name)!r}. "
+                    "Give frames of one kind."
+                )
+
+    def cropped(self, centre_xy: Any, half_width: int) -> Self:
+        """A square round the pixel nearest to ``centre_xy``. Pixels beyond the frames' edges are bad."""
+        corner = np.floor(np.asarray(centre_xy) + 0.5).astype(int) - half_width
+        columns, rows = corner[:, None] + np.arange(2 * half_width + 1)
+        inside = ((rows >= 0) & (rows < self.shape[0]))[:, None] & (columns >= 0) & (columns < self.shape[1])
+
+        def cut(cube: np.ndarray, outside: float) -> np.ndarray:
+            return np.where(inside, cube.take(rows, 1, mode="clip").take(columns, 2, mode="clip"), outside)
+
+        return self.replace(
+            data=cut(self.data, 0), sigma=cut(self.sigma, np.inf), star_xy=self.star_xy - corner
+        )
+
+    def masked(self, bad: np.ndarray) -> Self:
+        return self.replace(data=np.where(bad, 0, self.data), sigma=np.where(bad, np.inf, self.sigma))
+
+    def shifted(self, shift_xy: np.ndarray) -> Self:
+        """The frames resampled so that everything in them moves by ``shift_xy`` pixels."""
+        source_xy = pixel_positions(self.shape) - shift_xy
+        data, sigma = np.zeros_like(self.data), np.zeros_like(self.sigma)
+        for k, good in enumerate(self.good):
+            sigma[k] = resample(self.sigma[k], source_xy, outside=np.inf, order=0)
+            filled = np.pad(fill_from_nearest(np.where(good, self.data[k], np.nan)), 8, mode="edge")
+            data[k] = np.where(sigma[k] < np.inf, resample(filled, source_xy + 8, order=5), 0)
+        return self.replace(data=data, sigma=sigma, star_xy=self.star_xy + shift_xy)

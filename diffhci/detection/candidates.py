@@ -1,0 +1,85 @@
+"""The sources of one epoch, each with its errors and its false-alarm probability."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from diffhci.core.likelihood_map import LikelihoodMap
+from diffhci.core.sky import offset_from_polar, polar_from_offset
+from diffhci.core.tails import significance
+from diffhci.detection.false_alarm import FieldTrials
+from diffhci.detection.matched_filter import MatchedFilter
+from diffhci.detection.sources import Sources, information, peak_offset
+
+TEMPLATE_ERROR = 0.2
+"""The share of a source's side lobes that may be left when its modelled image is subtracted."""
+
+_LISTED_BELOW = 0.5
+_MAX_FAINT = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class Candidate:
+    """Position errors include the star's position, north and the plate scale, where those are known."""
+
+    sep_mas: float
+    pa_deg: float
+    flux: float
+    sep_mas_err: float
+    pa_deg_err: float
+    flux_err: float
+    sep_pa_corr: float
+    snr: float
+    false_alarm_prob: float
+
+    @property
+    def offset_mas(self) -> np.ndarray:
+        return offset_from_polar(self.sep_mas, self.pa_deg)
+
+
+def list_candidates(
+    empty: LikelihoodMap, bright: Sources, doubt: np.ndarray, matched: MatchedFilter, trials: FieldTrials
+) -> list[Candidate]:
+    """The fitted sources, then the peaks of the map without them, each subtracted in turn; best first.
+
+    Peaks are listed while noise is less likely than not to match them, but the best always is.
+    ``doubt`` is the S/N that imperfect templates of the fitted sources could have left.
+    """
+    found = [_describe(empty, source[1:], source[0], matched, trials) for source in bright]
+    for _ in range(_MAX_FAINT):
+        discounted = empty.significance / np.hypot(1, doubt)
+        index = int(np.nanargmax(discounted))
+        if found and trials.false_alarm_prob(discounted.flat[index]) > _LISTED_BELOW:
+            break
+        offset_mas = peak_offset(empty.snr, matched.field, index)
+        flux = float(empty.at(empty.snr, offset_mas) * empty.sigma_at(offset_mas))
+        found.append(_describe(empty, offset_mas, flux, matched, trials))
+        empty = empty.without(offset_mas, flux)
+    return sorted(found, key=lambda candidate: (candidate.false_alarm_prob, -candidate.snr))
+
+
+def _describe(
+    likelihood: LikelihoodMap,
+    offset_mas: np.ndarray,
+    flux: float,
+    matched: MatchedFilter,
+    trials: FieldTrials,
+) -> Candidate:
+    sigma, dof = likelihood.sigma_at(offset_mas), likelihood.at(likelihood.degrees_of_freedom, offset_mas)
+    sep_mas, pa_deg = polar_from_offset(offset_mas)
+    # The templates give the shape of the covariance, and the map's noise gives its size.
+    gram = information(matched, matched.templates(offset_mas))
+    to_polar = np.diag([1, 1 / flux, 1 / flux])
+    to_polar[1:, 1:] = offset_from_polar(1 / flux, pa_deg + np.array([0, 90]))
+    covariance = to_polar @ np.linalg.inv(gram) @ to_polar.T * gram[0, 0] * sigma**2
+    tie = likelihood.alignment
+    radial = math.sqrt(covariance[1, 1] + tie.star_mas**2 + (tie.scale * sep_mas) ** 2)
+    tangential = math.sqrt(covariance[2, 2] + tie.star_mas**2 + (math.radians(tie.north_deg) * sep_mas) ** 2)
+    values = (
+        sep_mas, pa_deg, flux,
+        radial, math.degrees(tangential / sep_mas), math.sqrt(covariance[0, 0]),
+        covariance[1, 2] / (radial * tangential), flux / sigma,
+        trials.false_alarm_prob(float(significance(flux / sigma, dof))),
+    )  # fmt: skip
+    return Candidate(*map(float, values))

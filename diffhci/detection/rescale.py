@@ -1,0 +1,102 @@
+"""The shared step that takes a map's noise level from the map itself."""
+
+import dataclasses
+import math
+
+import numpy as np
+from scipy import ndimage, signal
+
+from diffhci.core.sky import SkyGrid, polar_from_offset
+
+EXCLUSION_FWHM = 1.5
+"""Pixels this near to a position, or to a source, say nothing about the noise there."""
+
+_WINDOW_FWHM = 0.75
+_SECTORS = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Rescaling:
+    """The scatter of a raw S/N map at each position, and how well that is known.
+
+    Attributes:
+        scatter_before: The raw map's own scatter.
+        scatter_held_out: The scatter of each eighth of the field, rescaled by the other seven, pooled.
+        samples: The number of independent positions behind those two.
+    """
+
+    factor: np.ndarray
+    dof: np.ndarray
+    scatter_before: float
+    scatter_held_out: float
+    samples: float
+
+
+def rescale(snr: np.ndarray, grid: SkyGrid, fwhm_mas: float, sources_mas: np.ndarray) -> Rescaling:
+    """The rms of ``snr`` at each position's separation, leaving out that position and the sources.
+
+    With the position left out, ``snr / factor`` follows Student's law (Mawet et al. 2014, ApJ 792, 97).
+    The degrees of freedom count independent samples in the ring, from the map's own correlations.
+    """
+    offsets_mas = grid.offsets_mas()
+    sep, fwhm_px = grid.separations_mas() / fwhm_mas, fwhm_mas / grid.pixel_scale_mas
+    empty = np.isfinite(snr)
+    for source_mas in sources_mas:
+        empty &= np.linalg.norm(offsets_mas - source_mas, axis=-1) > EXCLUSION_FWHM * fwhm_mas
+    power = np.where(empty, snr, 0) ** 2
+
+    ring = np.stack([_ring_sum(power, sep, _WINDOW_FWHM), _ring_sum(empty, sep, _WINDOW_FWHM)])
+    squared_weights = _ring_sum(empty, sep, _WINDOW_FWHM / math.sqrt(2))
+    near = _nearby_sums(power, empty, sep, EXCLUSION_FWHM * fwhm_px)
+    total, weight = np.where(ring[1] - near[1] > 1, ring - near[:2], np.nan)
+    factor = np.sqrt(np.maximum(total, 1e-30) / weight)
+
+    area_px = _correlation_area(np.where(empty, snr / factor, np.nan), fwhm_px)
+    dof = np.maximum(weight**2 / np.maximum(squared_weights - near[2], 1) / area_px, 1)
+
+    sector = (polar_from_offset(offsets_mas)[1] * _SECTORS // 360).astype(int)
+    held_out = []
+    for k in range(_SECTORS):
+        others = empty & (sector != k)
+        variance = _ring_sum(power * others, sep, _WINDOW_FWHM) / np.maximum(
+            _ring_sum(others, sep, _WINDOW_FWHM), 1e-9
+        )
+        held_out.append((power / np.maximum(variance, 1e-30))[empty & (sector == k)])
+    scatters = (math.sqrt(np.mean(values)) for values in (power[empty], np.concatenate(held_out)))
+    return Rescaling(factor, dof, next(scatters), next(scatters), float(empty.sum() / area_px))
+
+
+def _ring_sum(values: np.ndarray, sep: np.ndarray, width: float) -> np.ndarray:
+    """At each pixel, the sum of all values weighted by a Gaussian in their difference of separation."""
+    steps = 100
+    index = np.round(sep * steps / width).astype(int)
+    window = np.exp(-0.5 * (np.arange(-5 * steps, 5 * steps + 1) / steps) ** 2)
+    return ndimage.convolve1d(np.bincount(index.ravel(), values.ravel()), window, mode="constant")[index]
+
+
+def _nearby_sums(power: np.ndarray, empty: np.ndarray, sep: np.ndarray, radius_px: float) -> np.ndarray:
+    """The parts of the ring sums of power, weight and squared weight that lie within ``radius_px``."""
+    reach, (rows, columns) = int(radius_px), sep.shape
+    stride = 1 + reach // 10  # a finely sampled map needs only some of its pixels
+    padded = np.pad(
+        np.stack([power, empty, sep]).astype(np.float32), ((0, 0), (reach, reach), (reach, reach))
+    )
+    here, sums = sep.astype(np.float32), np.zeros((3, rows, columns), np.float32)
+    steps = stride * np.arange(-(reach // stride), reach // stride + 1)
+    for dy, dx in ((dy, dx) for dy in steps for dx in steps if math.hypot(dy, dx) <= radius_px):
+        their_power, their_empty, their_sep = padded[:, reach + dy :, reach + dx :][:, :rows, :columns]
+        weight = their_empty * np.exp(-0.5 * ((their_sep - here) / _WINDOW_FWHM) ** 2)
+        sums += [weight * their_power, weight, weight**2]
+    return sums * stride**2
+
+
+def _correlation_area(snr: np.ndarray, fwhm_px: float) -> float:
+    """Pixels per independent sample of the variance: the sum of the squared autocorrelation."""
+    known = np.isfinite(snr)
+    reach = min(int(2.5 * fwhm_px), min(snr.shape) // 2)
+    lags = tuple(slice(size - 1 - reach, size + reach) for size in snr.shape)
+    products, pairs = (
+        signal.correlate(image, image)[lags] for image in (np.where(known, snr, 0), known * 1.0)
+    )
+    covariance = products / np.maximum(pairs, 1)
+    return float(np.sum((covariance / covariance[reach, reach]) ** 2))

@@ -1,0 +1,78 @@
+"""Measuring bright sources by taking them out of the frames until nothing is left at their place.
+
+Whatever share of a planet a subtraction absorbs, it absorbs nothing of one that is not there, so these
+fluxes and positions need no throughput (Lagrange et al. 2010, Science 329, 57).
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from diffhci.core.progress import track
+from diffhci.core.spline import fill_from_nearest, resample
+from diffhci.detection.matched_filter import Field, MatchedFilter
+
+type Sources = Float[np.ndarray, "source 3"]
+"""Flux, and the offsets east and north in mas."""
+
+_MAX_STEPS = 12
+_TOLERANCE_SIGMA = 0.15
+
+
+def without_sources(field: Field, sources: Sources) -> np.ndarray:
+    return field.frames.data - field.planets(sources[:, 1:], sources[:, 0])
+
+
+def peak_offset(snr: np.ndarray, field: Field, index: int) -> np.ndarray:
+    """The sky offset of the maximum within a pixel of the flat ``index``, to a twentieth of a pixel."""
+    steps = np.linspace(-1, 1, 41) * field.grid.pixel_scale_mas
+    trials = field.grid.offsets_mas().reshape(-1, 2)[index] + np.stack(np.meshgrid(steps, steps), -1).reshape(
+        -1, 2
+    )
+    xy = field.grid.pixel(trials)
+    inside = resample(np.isfinite(snr) * 1.0, xy, order=0) > 0
+    return trials[np.argmax(np.where(inside, resample(fill_from_nearest(snr), xy), -np.inf))]
+
+
+def information(matched: MatchedFilter, templates: np.ndarray) -> np.ndarray:
+    """The weighted products of every pair of templates."""
+    flat = templates.reshape(len(templates), -1)
+    return np.stack([flat @ (matched.weights * template).ravel() for template in templates]).astype(float)
+
+
+def fit_sources(
+    subtract: Callable[[Any], Any], matched: MatchedFilter, start: Sources, noise: np.ndarray
+) -> tuple[Sources, np.ndarray, bool]:
+    """The sources that leave no flux and no slope at their own places, by Broyden's method.
+
+    ``noise`` is the scatter of the raw S/N at each source. Also returns the residual frames without the
+    sources, and whether the steps had become small beside the noise.
+    """
+    field, sources = matched.field, start.copy()
+    inverse_gain, previous = np.eye(sources.size), None
+    for _ in track(range(_MAX_STEPS), "Fitting sources"):
+        residual = np.asarray(subtract(without_sources(field, sources)))
+        templates = np.concatenate([matched.templates(source[1:]) for source in sources])
+        gram = information(matched, templates)
+        sigma = np.diag(gram) ** -0.5
+        projected = templates.reshape(len(templates), -1) @ matched.weigh(residual).ravel()
+        # What is left of each flux, and of each flux times a displacement, in raw sigmas.
+        left = np.linalg.solve(gram * np.outer(sigma, sigma) + 1e-3 * np.eye(sigma.size), projected * sigma)
+        if previous is not None:
+            step, drop = previous[0], previous[1] - left
+            inverse_gain += np.outer(step - inverse_gain @ drop, step @ inverse_gain) / (
+                step @ inverse_gain @ drop
+            )
+            u, gains, v = np.linalg.svd(inverse_gain)
+            inverse_gain = u * np.clip(gains, 0.7, 10) @ v  # a noisy secant must not throw a source away
+        snr = np.abs(sources[:, 0]) / sigma[::3]
+        if np.all(np.abs(left).reshape(-1, 3).T < _TOLERANCE_SIGMA * noise + 1e-3 * snr):
+            return sources, residual, True
+        change = (inverse_gain @ left * sigma).reshape(-1, 3)
+        flux = np.maximum(sources[:, :1] + change[:, :1], sources[:, :1] / 3)
+        move_mas = np.clip(change[:, 1:] / flux, -field.response.fwhm_mas / 4, field.response.fwhm_mas / 4)
+        previous = np.hstack([flux - sources[:, :1], move_mas * flux]).ravel() / sigma, left
+        sources = np.hstack([flux, sources[:, 1:] + move_mas])
+    return sources, np.asarray(subtract(without_sources(field, sources))), False

@@ -1,0 +1,146 @@
+"""How much of a planet survives a subtraction, and which strength of it sees deepest."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+from scipy import interpolate
+
+from diffhci.core.frames import Frames
+from diffhci.core.progress import track
+from diffhci.core.radial import radial_scatter
+from diffhci.core.sky import offset_from_polar, polar_from_offset
+from diffhci.core.spline import fill_from_nearest, resample
+from diffhci.detection.matched_filter import Field, HighPass, MatchedFilter
+from diffhci.detection.method import Method
+from diffhci.optics.response import AbstractResponse
+from diffhci.scene.scene import source_frames
+
+_GOLDEN_ANGLE_DEG = 137.508
+_AZIMUTHS = 12
+_PROBE_SNR = 6.0  # before losses, which leaves a probe near the detection threshold
+_PROBES_PER_RUN = 12
+_INJECTION_RUNS = 3
+
+
+class Probes:
+    """Faint planets on a spiral through the field, injected together and measured together."""
+
+    def __init__(self, matched: MatchedFilter, residual: Any, count: int, rng: np.random.Generator) -> None:
+        field = matched.field
+        seen = np.isfinite(matched.a)
+        seen_mas = field.grid.separations_mas()[seen]
+        inner, outer = seen_mas.min() + field.response.fwhm_mas / 3, seen_mas.max()
+        sep_mas = inner * (outer / inner) ** ((np.arange(count) + rng.uniform(size=count)) / count)
+        offsets = offset_from_polar(sep_mas, rng.uniform(0, 360) + _GOLDEN_ANGLE_DEG * np.arange(count))
+        self.matched = matched
+        self.offsets_mas = offsets[resample(seen * 1.0, field.grid.pixel(offsets), order=0) > 0]
+        self.fluxes = _PROBE_SNR * self.flux_noise(residual)
+
+    def flux_noise(self, residual: Any) -> np.ndarray:
+        """The scatter of ``b / a`` at each probe's separation."""
+        matched, field = self.matched, self.matched.field
+        scatter = radial_scatter(matched.snr(residual), field.grid.separations_mas(), field.response.fwhm_mas)
+        noise = fill_from_nearest(scatter / np.sqrt(matched.a))
+        return resample(noise, field.grid.pixel(self.offsets_mas), order=1)
+
+    def inject(self, data: np.ndarray) -> np.ndarray:
+        field = self.matched.field
+        images = np.stack(
+            [field.planets([offset], [f]) for offset, f in zip(self.offsets_mas, self.fluxes, strict=True)]
+        )
+        self._templates = field.high_pass(images).reshape(len(images), -1)
+        self._gram = np.stack(
+            [self._templates @ self.matched.weigh(image).ravel() for image in images], axis=1
+        )
+        return data + images.sum(axis=0)
+
+    def surviving(self, change: Any) -> np.ndarray:
+        """The fraction of each probe in the change that they made to the residual."""
+        return np.linalg.solve(self._gram, self._templates @ self.matched.weigh(change).ravel())
+
+
+def track_probes(
+    method: Method,
+    data: np.ndarray,
+    residuals: Callable[[int], Any],
+    matched: MatchedFilter,
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """The geometric mean S/N of injected planets at each strength. No real source enters the choice."""
+    probes = Probes(matched, residuals(method.strengths[len(method.strengths) // 2]), _PROBES_PER_RUN, rng)
+    with_probes = method(probes.inject(data))
+    snr = []
+    for strength in track(method.strengths, f"Choosing the {method.strength_name}"):
+        residual = residuals(strength)
+        kept = np.maximum(probes.surviving(with_probes(strength) - residual), 0.01)
+        snr.append(np.exp(np.mean(np.log(kept * probes.fluxes / probes.flux_noise(residual)))))
+    return np.array(snr)
+
+
+def injected_throughput(
+    subtract: Callable[[Any], Any],
+    data: np.ndarray,
+    residual: Any,
+    matched: MatchedFilter,
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """A smooth radial curve through finite injections, for subtractions that cannot be differentiated."""
+    sep_mas, kept = [], []
+    for _ in track(range(_INJECTION_RUNS), "Measuring throughput"):
+        probes = Probes(matched, residual, _PROBES_PER_RUN, rng)
+        kept.append(probes.surviving(subtract(probes.inject(data)) - residual))
+        sep_mas.append(np.linalg.norm(probes.offsets_mas, axis=-1))
+    log_sep = np.log(np.concatenate(sep_mas))
+    curve = np.polynomial.Polynomial.fit(log_sep, np.concatenate(kept), 2)
+    return curve(np.log(np.clip(matched.field.grid.separations_mas(), *np.exp(curve.domain))))
+
+
+def linear_throughput(subtract: Callable[[Any], Any], data: np.ndarray, matched: MatchedFilter) -> np.ndarray:
+    """The forward-modelled response of a smooth subtraction, by autodiff on a polar grid.
+
+    It holds both the part of a planet that the speckle modes absorb and the part that they learn from
+    it (Pueyo 2016, ApJ 824, 117).
+    """
+    field = matched.field
+    sep_mas, pa_deg = _ring_radii(field), np.arange(_AZIMUTHS) * 360 / _AZIMUTHS
+    _, derivative = jax.linearize(subtract, jnp.asarray(data))
+    fixed = jax.device_put((field.response, field.frames, field.high_pass, matched.weights))
+    rings = [
+        _ring_throughput(derivative, *fixed, offset_from_polar(sep, pa_deg))
+        for sep in track(sep_mas, "Forward modelling")
+    ]
+    polar = fill_from_nearest(np.array(rings, float))
+    surface = interpolate.RegularGridInterpolator((sep_mas, [*pa_deg, 360]), np.hstack([polar, polar[:, :1]]))
+    grid_sep_mas, grid_pa_deg = polar_from_offset(field.grid.offsets_mas())
+    return surface((np.clip(grid_sep_mas, sep_mas[0], sep_mas[-1]), grid_pa_deg))
+
+
+def _ring_radii(field: Field) -> np.ndarray:
+    radii = [field.response.inner_mas]
+    while radii[-1] < field.outer_mas:
+        radii.append(min(radii[-1] + max(field.response.fwhm_mas / 2, radii[-1] / 6), field.outer_mas))
+    return np.array(radii)
+
+
+@eqx.filter_jit
+def _ring_throughput(
+    derivative: Any,
+    response: AbstractResponse,
+    frames: Frames,
+    high_pass: HighPass,
+    weights: Array,
+    offsets_mas: Array,
+) -> Array:
+    def kept(offset_mas: Array) -> Array:
+        image = source_frames(response, frames, offset_mas)
+        image = image / image.max()
+        template = high_pass(image)
+        survivor = high_pass(jnp.where(weights > 0, derivative(image), 0))
+        return jnp.sum(weights * template * survivor) / jnp.sum(weights * template**2)
+
+    return jax.lax.map(kept, offsets_mas)

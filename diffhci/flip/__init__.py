@@ -1,0 +1,1 @@
+"""Staged fits of the optical model."""

@@ -1,0 +1,93 @@
+"""FLIP as published ("Imaging exoplanets below the telescope stability limit").
+
+The optics and pixel response are calibrated on one reference frame. Each science frame then moves only
+the star and the wavefront after the mask, and stops before that wavefront has absorbed the planets.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from scipy import ndimage
+
+from diffhci.core.frames import Frames
+from diffhci.core.progress import track
+from diffhci.flip.descent import Descent
+from diffhci.flip.recipe import Recipe, Stage
+from diffhci.scene.psf_model import RESPONSE_UNIT, PSFModel, render
+
+_STEPS_PER_TICK = 50
+
+
+def closest_reference(science: Frames, reference: Frames) -> int:
+    """The reference frame that correlates best with the science frames."""
+    good = science.good.all(axis=0) & reference.good.all(axis=0)
+    target = science.data.mean(axis=0)[good]
+    return int(np.argmax([np.corrcoef(target, image[good])[0, 1] for image in reference.data]))
+
+
+def calibrate(reference: Frames, recipe: Recipe) -> PSFModel:
+    """Stage 1: the wavefronts and pixel response that reproduce the reference."""
+    model = PSFModel.from_frames(reference)
+    for stage in recipe.reference:
+        descent = Descent(model, stage, reference.data, reference.good)
+        ticks = range(_STEPS_PER_TICK, stage.steps + _STEPS_PER_TICK, _STEPS_PER_TICK)
+        for step in track(ticks, f"Reference: {stage.name}"):
+            descent.run_to(min(step, stage.steps))
+        model = descent.model
+    return model
+
+
+class PaperFlip:
+    """Stage 2, as a method whose strength is the step at which the last sub-stage stops."""
+
+    strength_name, smooth = "stopping step", False
+
+    def __init__(self, science: Frames, calibration: PSFModel, recipe: Recipe) -> None:
+        *self._settling, self._last = recipe.science
+        self.strengths = sorted(self._last.stops or [self._last.steps])
+        self._good = science.good[:, None]
+        self.starts = [self._start(calibration, science[k]) for k in range(len(science))]
+
+    def __call__(self, data: Any) -> Callable[[int], np.ndarray]:
+        descents = [
+            Descent(_settle(start, self._settling, image, good), self._last, image, good)
+            for start, image, good in zip(self.starts, data[:, None], self._good, strict=True)
+        ]
+        reached: dict[int, np.ndarray] = {}
+
+        def residual(stop: int) -> np.ndarray:
+            for step in self.strengths:
+                if step <= stop and step not in reached:
+                    reached[step] = np.concatenate([descent.run_to(step) for descent in descents])
+            return reached[stop]
+
+        return residual
+
+    def _start(self, calibration: PSFModel, frame: Frames) -> PSFModel:
+        """The calibration, with as much of its pixel response as this frame shares.
+
+        A response learned on other pixels, or from frames resampled in another way, would only add noise.
+        """
+        model = calibration.matched_to(frame)
+        settled = _settle(model, self._settling, frame.data, frame.good)
+        flat = np.asarray(render(settled.replace(pixel_response=0 * model.pixel_response)))[0]
+        level = np.abs(flat) + np.median(np.abs(flat))
+        predicted = flat * RESPONSE_UNIT * np.asarray(model.pixel_response)
+        found, expected = (
+            (_fine(image) / level)[frame.good[0]] for image in (frame.data[0] - flat, predicted)
+        )
+        share = np.clip(found @ expected / max(expected @ expected, 1e-30), 0, 1)
+        return model.replace(pixel_response=np.float32(share) * model.pixel_response)
+
+
+def _fine(image: np.ndarray) -> np.ndarray:
+    return image - ndimage.gaussian_filter(image, 0.7)
+
+
+def _settle(model: PSFModel, stages: list[Stage], data: Any, good: Any) -> PSFModel:
+    for stage in stages:
+        descent = Descent(model, stage, data, good)
+        descent.run_to(stage.steps)
+        model = descent.model
+    return model

@@ -1,0 +1,50 @@
+"""The schedule of a staged fit, read from a TOML file."""
+
+import dataclasses
+from pathlib import Path
+from typing import Self
+
+from diffhci.core.errors import InputError, unknown_name
+from diffhci.core.models import MODELS, read_model
+from diffhci.scene.psf_model import PARAMETERS
+
+PAPER_RECIPE = MODELS / "recipes" / "flip-paper.toml"
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    """A run of Adam. Each rate falls to zero over ``steps``, along half a cosine."""
+
+    name: str
+    steps: int
+    rates: dict[str, float]
+    stops: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        for name in self.rates:
+            if name not in PARAMETERS:
+                raise unknown_name("parameter", name, PARAMETERS)
+        if self.steps < 1 or not all(0 <= stop <= self.steps for stop in self.stops):
+            raise InputError(f"Stage {self.name!r} needs one or more steps, and stops within them.")
+
+    @property
+    def moves_lyot_field(self) -> bool:
+        return "opd_before" in self.rates or "pointing" in self.rates
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    reference: tuple[Stage, ...]
+    science: tuple[Stage, ...]
+
+    @classmethod
+    def load(cls, path: Path = PAPER_RECIPE) -> Self:
+        tables = read_model(path)
+        try:
+            return cls(
+                *(tuple(Stage(**stage) for stage in tables[part]) for part in ("reference", "science"))
+            )
+        except (KeyError, TypeError) as error:
+            raise InputError(
+                f"{path} needs [[reference]] and [[science]] stages, each with name, steps and rates: {error}"
+            ) from error

@@ -1,0 +1,1 @@
+"""Pupils, masks, propagation, the detector and planet responses."""

@@ -1,0 +1,1 @@
+"""The forward model from stars, wavefronts and orbits to pixels."""

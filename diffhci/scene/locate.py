@@ -1,0 +1,48 @@
+"""Finding the star behind the mask, by matching the nominal optics."""
+
+import numpy as np
+from scipy import ndimage, optimize, signal
+
+from diffhci.core.errors import InputError
+from diffhci.core.frames import Frames
+from diffhci.core.sky import pixel_positions
+from diffhci.core.spline import fill_from_nearest, resample
+from diffhci.scene.psf_model import PSFModel, optics_for, render
+
+_MIN_CORRELATION = 0.5
+
+
+def locate_star(frame: Frames, half_width: int, source: str) -> np.ndarray:
+    """The star's (x, y) in one frame, looked for within ``half_width`` pixels of ``frame.star_xy``."""
+    crop = frame.cropped(frame.star_xy[0], half_width)
+    if crop.good.mean() < 0.5:
+        raise InputError(f"{source} has too few usable pixels round the star at {frame.star_xy[0].tolist()}.")
+    middle = np.full(2, half_width)
+    model = np.asarray(render(PSFModel.nominal(optics_for(crop), [middle], 1.0)), float)[0]
+    image = fill_from_nearest(np.where(crop.good[0], crop.data[0], np.nan))
+    image = image - np.median(image) + np.median(model) * np.std(image) / np.std(model)
+
+    def speckles(picture: np.ndarray) -> np.ndarray:
+        """Fine structure on a square-root stretch, on which a hot pixel or a planet counts for little."""
+        stretched = np.sqrt(np.maximum(ndimage.median_filter(picture, 3), 0))
+        return stretched - ndimage.gaussian_filter(stretched, 4)
+
+    overlap = signal.correlate(speckles(image), speckles(model), mode="same")
+    shift = np.array(np.unravel_index(np.argmax(overlap), overlap.shape)[::-1]) - middle
+    xy = pixel_positions(model.shape)
+    used = crop.good[0] & (np.linalg.norm(xy - middle - shift, axis=-1) < 0.6 * half_width)
+    level = np.quantile(image[used], 0.9)
+    if level > 0:
+        data, pattern = image[used] / level, model / np.quantile(resample(model, xy[used] - shift), 0.9)
+
+        def misfit(p: np.ndarray) -> np.ndarray:
+            return (p[2] * resample(pattern, xy[used] - p[:2]) + p[3] - data) / np.sqrt(np.abs(data) + 1)
+
+        shift = optimize.least_squares(misfit, [*shift, 1, 0], loss="soft_l1", f_scale=0.1).x[:2]
+        moved = resample(model, xy - shift)
+        if np.corrcoef(speckles(image)[used], speckles(moved)[used])[0, 1] > _MIN_CORRELATION:
+            return frame.star_xy[0] - crop.star_xy[0] + middle + shift
+    raise InputError(
+        f"{source} shows no star behind {frame.instrument} near pixel {frame.star_xy[0].tolist()}. "
+        "Check the mask and the filter, or give the star's position with --star-xy."
+    )

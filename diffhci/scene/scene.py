@@ -1,0 +1,57 @@
+"""The whole forward model: starlight, speckles and planets, in every frame."""
+
+from collections.abc import Sequence
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from diffhci.core.errors import InputError
+from diffhci.core.frames import Frames
+from diffhci.core.source import Source
+from diffhci.optics.response import AbstractResponse, OpticalResponse
+from diffhci.scene.psf_model import PSFModel, optics_for
+
+
+def optical_response(frames: Frames) -> OpticalResponse:
+    """The response to a point source, from the frames' instrument model."""
+    optics = optics_for(frames)
+    if frames.jy_per_count is None:
+        raise InputError("The optical model needs calibrated frames, in MJy/sr.")
+    return OpticalResponse(optics, frames.jy_per_count)
+
+
+def source_frames(response: AbstractResponse, frames: Frames, offset_mas: Array) -> Float[Array, "frame y x"]:
+    """A source of unit flux at one sky offset, or at one offset per frame."""
+    return jax.lax.map(
+        lambda xy: response.image(*xy), (frames.pixel(offset_mas), frames.star_xy), batch_size=16
+    )
+
+
+class Scene(eqx.Module):
+    """``gain * (star + planets) + background + speckle_modes @ speckle_amounts``, differentiable throughout.
+
+    Attributes:
+        response: How planets are imaged.
+        star: Starlight, background and pixel response; None leaves them out.
+        speckle_modes: Images whose amounts change from frame to frame.
+    """
+
+    response: AbstractResponse
+    planets: Sequence[Source] = ()
+    star: PSFModel | None = None
+    speckle_modes: Float[Array, "mode y x"] | None = None
+    speckle_amounts: Float[Array, "frame mode"] | None = None
+
+    def __call__(self, frames: Frames) -> Float[Array, "frame y x"]:
+        """Noise-free pixels at the dates, rolls and star positions of ``frames``, whose data are not used."""
+        light = jnp.zeros(frames.data.shape)
+        for planet in self.planets:
+            offsets_mas = planet.offset_mas(frames.epoch_mjd)
+            light += planet.flux_in(frames.band) * source_frames(self.response, frames, offsets_mas)
+        if self.star is not None:
+            light = self.star() + self.star.gain * light
+        if self.speckle_modes is not None and self.speckle_amounts is not None:
+            light += jnp.tensordot(self.speckle_amounts, self.speckle_modes, axes=1, precision="highest")
+        return light

@@ -1,0 +1,1 @@
+"""Empirical models of the speckles, a file each."""

@@ -1,0 +1,141 @@
+"""KLIP: projecting out the principal components of a library (Soummer et al. 2012, ApJL 755, L28).
+
+Pixels are first divided by the speckle noise at their separation, so that the components describe the
+whole field and not only its bright centre.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from diffhci.core.errors import InputError
+from diffhci.core.frames import Frames
+from diffhci.core.radial import radial_scatter
+
+_matmul = functools.partial(jnp.matmul, precision="highest")
+
+
+def _ranks(lowest: int, highest: int, chosen: int | None, limit: int) -> list[int]:
+    if chosen is None:
+        return sorted(
+            {lowest, *np.geomspace(1, max(highest, 1), 8).round().astype(int).clip(max=highest).tolist()}
+        )
+    if not lowest <= chosen <= limit:
+        raise InputError(f"A rank of {chosen} was asked for, but these frames allow {lowest} to {limit}.")
+    return [chosen]
+
+
+@jax.custom_jvp
+def leading_projector(gram: Float[Array, "n n"], kept: Float[Array, " n"]) -> Float[Array, "n n"]:
+    """The projector on the eigenvectors marked 1 in ``kept``, which runs by increasing eigenvalue.
+
+    Its derivative only couples kept to dropped vectors, so equal eigenvalues within either set are harmless.
+    """
+    vectors = jnp.linalg.eigh(gram)[1]
+    return _matmul(vectors * kept, vectors.T)
+
+
+@leading_projector.defjvp
+def _projector_derivative(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    gram, kept = primals
+    values, vectors = jnp.linalg.eigh(gram)
+    gap = jnp.maximum(jnp.abs(values[:, None] - values), 1e-6 * values[-1])
+    coupling = jnp.abs(kept[:, None] - kept) / gap * _matmul(_matmul(vectors.T, tangents[0]), vectors)
+    return _matmul(vectors * kept, vectors.T), _matmul(_matmul(vectors, coupling), vectors.T)
+
+
+@jax.jit
+def _subtract_own_modes(data: Array, good: Array, noise: Array, rank: Array) -> Array:
+    mean = jnp.sum(data * good, axis=0) / jnp.maximum(good.sum(axis=0), 1)
+    rows = (good * (data - mean) / noise).reshape(len(data), -1)
+    kept = (jnp.arange(len(data))[::-1] < rank).astype(rows.dtype)
+    return (
+        good
+        * noise
+        * (rows - _matmul(leading_projector(_matmul(rows, rows.T), kept), rows)).reshape(data.shape)
+    )
+
+
+class AngularKlip:
+    """The sequence is its own library. Rank 0 subtracts the mean frame only."""
+
+    strength_name, smooth = "rank", True
+
+    def __init__(self, science: Frames, fwhm_mas: float, rank: int | None = None) -> None:
+        if len(science) < 2:
+            raise InputError(
+                "One frame cannot be its own reference. Give --reference, or frames at more angles."
+            )
+        self.strengths = _ranks(0, min((len(science) - 1) // 2, 100), rank, len(science) - 2)
+        good = science.good
+        mean = science.data.sum(axis=0) / np.maximum(good.sum(axis=0), 1)
+        noise = radial_scatter(good * (science.data - mean), science.separations_mas(), 2 * fwhm_mas)
+        if not np.isfinite(noise).all():
+            raise InputError("All the frames are the same, so none can be a reference for another.")
+        self._fixed = jax.device_put((good, noise))
+
+    def __call__(self, data: Any) -> Callable[[int], Array]:
+        return functools.partial(_subtract_own_modes, data, *self._fixed)
+
+
+@jax.jit
+def _subtract_fixed_modes(data: Array, good: Array, noise: Array, modes: Array, rank: Array) -> Array:
+    used = modes * (jnp.arange(len(modes)) <= rank)[:, None]
+
+    def frame(inputs: tuple[Array, Array]) -> Array:
+        row, mask = (inputs[0] / noise).ravel(), inputs[1].ravel()
+        masked = used * mask
+        normal = _matmul(masked, masked.T) + jnp.diag(jnp.arange(len(modes)) > rank)
+        return mask * (row - _matmul(jnp.linalg.solve(normal, _matmul(masked, row)), used))
+
+    return noise * jax.lax.map(frame, (data, good)).reshape(data.shape)
+
+
+class ReferenceKlip:
+    """Other stars are the library. A uniform background is always projected out with it."""
+
+    strength_name, smooth = "rank", True
+
+    def __init__(
+        self, science: Frames, library: np.ndarray, fwhm_mas: float, rank: int | None = None
+    ) -> None:
+        """``library`` is ``[frame, y, x]``, aligned with the science frames and finite where they are good."""
+        good = science.good
+        mean, seen = library.mean(axis=0), good.any(axis=0)
+        scale = np.sum(science.data * mean, axis=(1, 2)) / np.sum(good * mean**2, axis=(1, 2))
+        rough = good * (science.data - scale[:, None, None] * mean)
+        noise = np.nan_to_num(radial_scatter(rough, science.separations_mas(), 2 * fwhm_mas), nan=1.0)
+        flat = (seen / noise).ravel() / np.linalg.norm(seen / noise)
+        rows = (seen * library / noise).reshape(len(library), -1)
+        rows -= np.outer(rows @ flat, flat)
+        _, sizes, modes = np.linalg.svd(
+            rows / np.linalg.norm(rows, axis=1, keepdims=True), full_matrices=False
+        )
+        independent = int(np.sum(sizes > 1e-6 * sizes[0]))
+        self.strengths = _ranks(1, min(independent, 100), rank, independent)
+        self._fixed = jax.device_put((good, noise, np.vstack([flat, modes[: self.strengths[-1]]])))
+
+    def __call__(self, data: Any) -> Callable[[int], Array]:
+        return functools.partial(_subtract_fixed_modes, data, *self._fixed)
+
+
+def aligned_library(science: Frames, reference: Frames) -> tuple[Frames, np.ndarray]:
+    """The references on the science frames' pixels, and those frames less any pixel that no reference saw.
+
+    The references move together, which keeps their dithers, and not at all when they share the science
+    frames' pixels to within a dither, which keeps the detector's own pattern.
+    """
+    shift = science.star_xy.mean(axis=0) - reference.star_xy.mean(axis=0)
+    if np.abs(shift).max() > 0.25:
+        reference = reference.shifted(shift)
+    good, seen = reference.good, reference.good.any(axis=0)
+    common = good.all(axis=0)
+    levels = np.sum(np.abs(reference.data) * (common if common.any() else good), axis=(1, 2), dtype=float)
+    scaled = reference.data / levels[:, None, None]
+    library = np.where(good, scaled, scaled.sum(axis=0) / np.maximum(good.sum(axis=0), 1))
+    return science.masked(~seen), library
