@@ -7,20 +7,24 @@ import importlib
 from typing import Any
 
 _HOMES = {
+    "FixedSource": "orbits.planet",
     "Frames": "core.frames",
     "InputError": "core.errors",
     "LikelihoodMap": "core.likelihood_map",
     "Orbit": "orbits.orbit",
-    "PSFModel": "pipeline.psf_model",
+    "PSFModel": "scene.psf_model",
     "Planet": "orbits.planet",
+    "Scene": "scene.scene",
+    "SimulatedTelescope": "scene.simulate",
     "demo": "pipeline.demo",
     "fit": "pipeline.fit",
+    "optical_response": "scene.scene",
     "read": "io.visit",
     "read_limits": "io.limits",
     "read_map": "io.maps",
     "reduce": "pipeline.reduce",
     "run": "pipeline.run",
-    "sample": "pipeline.fit",
+    "sample": "pipeline.sample",
     "sample_orbit": "inference.priors",
     "search": "pipeline.search",
 }

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, Self
@@ -9,9 +10,10 @@ from typing import Any, Self
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
+from scipy import ndimage
 
 from diffhci.core.errors import InputError
-from diffhci.core.sky import SkyGrid, turn
+from diffhci.core.sky import SkyGrid, pixel_positions, turn
 from diffhci.core.source import Source
 from diffhci.core.spline import SkySurface, fill_from_nearest, resample
 from diffhci.core.tails import GAUSSIAN_DOF, significance
@@ -51,12 +53,15 @@ class Alignment:
 def map_log_likelihood(surface: SkySurface, offset_mas: Float[Array, "2"], flux: Any) -> Float[Array, ""]:
     """``log L(flux, offset) - log L(0)`` on a map's surface, with Student tails.
 
-    With many degrees of freedom this is ``flux * b - flux**2 * a / 2``. It is zero where nothing was seen.
+    The noise level is marginalised, given its estimate and whatever the source leaves unexplained of the
+    highest peak nearby. With many degrees of freedom this is ``flux * b - flux**2 * a / 2``. It is zero
+    where nothing was seen.
     """
-    (snr, log_sigma, log_dof), coverage = surface(offset_mas)
+    (snr, log_sigma, log_dof, peak), coverage = surface(offset_mas)
     dof = jnp.exp(log_dof)
-    misfit = snr - flux * jnp.exp(-log_sigma)
-    return coverage * (dof + 1) / 2 * (jnp.log1p(snr**2 / dof) - jnp.log1p(misfit**2 / dof))
+    signal = flux * jnp.exp(-log_sigma)
+    explained = signal * (2 * snr - signal)
+    return -coverage * (dof + 1) / 2 * jnp.log1p(-explained / (dof + jnp.maximum(peak**2, snr**2)))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -122,9 +127,15 @@ class LikelihoodMap:
 
     @functools.cached_property
     def surface(self) -> SkySurface:
-        """S/N, log sigma and log degrees of freedom between the pixels."""
+        """S/N, log sigma, log degrees of freedom and the highest S/N nearby, between the pixels."""
         log_sigma = np.log(np.where(self.seen, self.sigma, np.nan))
-        planes = [self.snr, log_sigma, np.log(self.degrees_of_freedom)]
+        filled, xy = fill_from_nearest(self.snr), pixel_positions(self.grid.shape)
+        between = [
+            resample(filled, xy + np.array(step) / 3) for step in itertools.product((-1, 0, 1), repeat=2)
+        ]
+        width = 2 * round(1.5 * self.fwhm_mas / self.grid.pixel_scale_mas) + 1
+        peak = np.maximum(ndimage.maximum_filter(np.max(between, axis=0), width), 0)
+        planes = [self.snr, log_sigma, np.log(self.degrees_of_freedom), peak]
         return SkySurface.through(planes, self.seen, self.grid)
 
     def at(self, plane: np.ndarray, offset_mas: np.ndarray) -> np.ndarray:
@@ -165,6 +176,14 @@ class LikelihoodMap:
         else:
             pattern = self.response.pattern(offset_mas, self.grid)
         return np.nan_to_num(flux / self.sigma_at(offset_mas)) * pattern * self.sigma
+
+    def turned(self, angle_deg: float) -> Self:
+        """The map with ``angle_deg`` added to every position angle, to correct its north."""
+        before_mas = turn(self.grid.offsets_mas(), -angle_deg)
+        sigma = self.sigma_at(before_mas)
+        extras: dict[str, Any] = {"dof": self.dof, "rescaling": self.rescaling}
+        extras = {name: self.at(plane, before_mas) for name, plane in extras.items() if plane is not None}
+        return dataclasses.replace(self, flux=self.at(self.snr, before_mas) * sigma, sigma=sigma, **extras)
 
     def without(self, offset_mas: np.ndarray, flux: float) -> Self:
         """The map with a point source's response subtracted."""

@@ -56,7 +56,8 @@ def list_candidates(
         flux = float(empty.at(empty.snr, offset_mas) * empty.sigma_at(offset_mas))
         found.append(_describe(empty, offset_mas, flux, matched, trials))
         empty = empty.without(offset_mas, flux)
-    return sorted(found, key=lambda candidate: (candidate.false_alarm_prob, -candidate.snr))
+    best, *others = sorted(found, key=lambda candidate: (candidate.false_alarm_prob, -candidate.snr))
+    return [best, *(candidate for candidate in others if candidate.false_alarm_prob < _LISTED_BELOW)]
 
 
 def _describe(

@@ -14,7 +14,8 @@ from diffhci.core.spline import fill_from_nearest, resample
 from diffhci.detection import throughput as losses
 from diffhci.detection.candidates import TEMPLATE_ERROR, Candidate, list_candidates
 from diffhci.detection.false_alarm import FieldTrials
-from diffhci.detection.matched_filter import Field, MatchedFilter
+from diffhci.detection.field import Field
+from diffhci.detection.matched_filter import MatchedFilter
 from diffhci.detection.method import Method
 from diffhci.detection.rescale import Rescaling, rescale
 from diffhci.detection.sources import Sources, fit_sources, peak_offset, without_sources
@@ -58,17 +59,13 @@ class _Tuned:
                 raise InputError(
                     "Nothing is left after subtraction, not even noise. Is a frame its own reference?"
                 )
-            weights = pixel_weights(
-                field.frames, data - residual, field.high_pass(residual), field.response.fwhm_mas
-            )
-            return MatchedFilter(field, weights)
+            return MatchedFilter(field, pixel_weights(field, data, residual))
 
         residuals, strengths = method(data), method.strengths
         self.method, self.strength, self.probe_snr = method, strengths[len(strengths) // 2], {}
         if len(strengths) > 1:
-            snr = losses.track_probes(method, data, residuals, filter_at(self.strength), rng)
-            self.strength = strengths[int(np.argmax(snr))]
-            self.probe_snr = dict(zip(strengths, snr.tolist(), strict=True))
+            self.probe_snr = losses.track_probes(method, data, residuals, filter_at(self.strength), rng)
+            self.strength = max(self.probe_snr, key=self.probe_snr.__getitem__)
         self.residual = np.asarray(residuals(self.strength))
         self.matched = filter_at(self.strength)
 

@@ -4,15 +4,17 @@ import dataclasses
 import math
 
 import numpy as np
-from scipy import ndimage, signal
+from scipy import ndimage, signal, stats
 
 from diffhci.core.sky import SkyGrid, polar_from_offset
+from diffhci.core.tails import significance
 
 EXCLUSION_FWHM = 1.5
 """Pixels this near to a position, or to a source, say nothing about the noise there."""
 
 _WINDOW_FWHM = 0.75
 _SECTORS = 8
+_TAIL_EVIDENCE = 1.0  # in log likelihood; Gaussian maps pass it about once in a hundred
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Rescaling:
     """The scatter of a raw S/N map at each position, and how well that is known.
 
     Attributes:
+        tail_dof: Student degrees of freedom of the noise itself; infinite if it passes for Gaussian.
         scatter_before: The raw map's own scatter.
         scatter_held_out: The scatter of each eighth of the field, rescaled by the other seven, pooled.
         samples: The number of independent positions behind those two.
@@ -27,6 +30,7 @@ class Rescaling:
 
     factor: np.ndarray
     dof: np.ndarray
+    tail_dof: float
     scatter_before: float
     scatter_held_out: float
     samples: float
@@ -37,6 +41,7 @@ def rescale(snr: np.ndarray, grid: SkyGrid, fwhm_mas: float, sources_mas: np.nda
 
     With the position left out, ``snr / factor`` follows Student's law (Mawet et al. 2014, ApJ 792, 97).
     The degrees of freedom count independent samples in the ring, from the map's own correlations.
+    They are lowered further where the map's tails are heavier than that law.
     """
     offsets_mas = grid.offsets_mas()
     sep, fwhm_px = grid.separations_mas() / fwhm_mas, fwhm_mas / grid.pixel_scale_mas
@@ -53,6 +58,8 @@ def rescale(snr: np.ndarray, grid: SkyGrid, fwhm_mas: float, sources_mas: np.nda
 
     area_px = _correlation_area(np.where(empty, snr / factor, np.nan), fwhm_px)
     dof = np.maximum(weight**2 / np.maximum(squared_weights - near[2], 1) / area_px, 1)
+    tail_dof = _tail_dof(significance(snr / factor, dof)[empty & np.isfinite(factor)], area_px)
+    dof = 1 / (1 / dof + 1 / tail_dof)
 
     sector = (polar_from_offset(offsets_mas)[1] * _SECTORS // 360).astype(int)
     held_out = []
@@ -63,7 +70,19 @@ def rescale(snr: np.ndarray, grid: SkyGrid, fwhm_mas: float, sources_mas: np.nda
         )
         held_out.append((power / np.maximum(variance, 1e-30))[empty & (sector == k)])
     scatters = (math.sqrt(np.mean(values)) for values in (power[empty], np.concatenate(held_out)))
-    return Rescaling(factor, dof, next(scatters), next(scatters), float(empty.sum() / area_px))
+    return Rescaling(factor, dof, tail_dof, next(scatters), next(scatters), float(empty.sum() / area_px))
+
+
+def _tail_dof(values: np.ndarray, area_px: float) -> float:
+    """The Student law that fits supposedly Gaussian values best, if it fits significantly better."""
+    sample = values[:: 1 + values.size // 20_000]
+    choices = np.array([np.inf, *np.geomspace(3, 100, 16)])[:, None]
+    scale = np.ones_like(choices)
+    for _ in range(15):
+        shrunk = (1 + 1 / choices) / (1 + (sample / scale) ** 2 / choices)
+        scale = np.sqrt(np.mean(shrunk * sample**2, axis=1, keepdims=True))
+    fit = stats.t.logpdf(sample, choices, scale=scale).mean(axis=1) * values.size / area_px
+    return float(choices[np.argmax(fit), 0]) if fit.max() - fit[0] > _TAIL_EVIDENCE else math.inf
 
 
 def _ring_sum(values: np.ndarray, sep: np.ndarray, width: float) -> np.ndarray:

@@ -12,7 +12,8 @@ from jaxtyping import Float
 
 from diffhci.core.progress import track
 from diffhci.core.spline import fill_from_nearest, resample
-from diffhci.detection.matched_filter import Field, MatchedFilter
+from diffhci.detection.field import Field
+from diffhci.detection.matched_filter import MatchedFilter
 
 type Sources = Float[np.ndarray, "source 3"]
 """Flux, and the offsets east and north in mas."""
@@ -68,7 +69,7 @@ def fit_sources(
             u, gains, v = np.linalg.svd(inverse_gain)
             inverse_gain = u * np.clip(gains, 0.7, 10) @ v  # a noisy secant must not throw a source away
         snr = np.abs(sources[:, 0]) / sigma[::3]
-        if np.all(np.abs(left).reshape(-1, 3).T < _TOLERANCE_SIGMA * noise + 1e-3 * snr):
+        if np.all(_TOLERANCE_SIGMA * noise + 1e-3 * snr > np.abs(left).reshape(-1, 3).T):
             return sources, residual, True
         change = (inverse_gain @ left * sigma).reshape(-1, 3)
         flux = np.maximum(sources[:, :1] + change[:, :1], sources[:, :1] / 3)

@@ -15,7 +15,8 @@ from diffhci.core.progress import track
 from diffhci.core.radial import radial_scatter
 from diffhci.core.sky import offset_from_polar, polar_from_offset
 from diffhci.core.spline import fill_from_nearest, resample
-from diffhci.detection.matched_filter import Field, HighPass, MatchedFilter
+from diffhci.detection.field import Field, HighPass
+from diffhci.detection.matched_filter import MatchedFilter
 from diffhci.detection.method import Method
 from diffhci.optics.response import AbstractResponse
 from diffhci.scene.scene import source_frames
@@ -70,16 +71,18 @@ def track_probes(
     residuals: Callable[[int], Any],
     matched: MatchedFilter,
     rng: np.random.Generator,
-) -> np.ndarray:
-    """The geometric mean S/N of injected planets at each strength. No real source enters the choice."""
+) -> dict[int, float]:
+    """The geometric mean S/N of injected planets at each strength, until it is clearly past its peak."""
     probes = Probes(matched, residuals(method.strengths[len(method.strengths) // 2]), _PROBES_PER_RUN, rng)
     with_probes = method(probes.inject(data))
-    snr = []
+    snr: dict[int, float] = {}
     for strength in track(method.strengths, f"Choosing the {method.strength_name}"):
         residual = residuals(strength)
         kept = np.maximum(probes.surviving(with_probes(strength) - residual), 0.01)
-        snr.append(np.exp(np.mean(np.log(kept * probes.fluxes / probes.flux_noise(residual)))))
-    return np.array(snr)
+        snr[strength] = float(np.exp(np.mean(np.log(kept * probes.fluxes / probes.flux_noise(residual)))))
+        if max(list(snr.values())[-2:]) < 0.95 * max(snr.values()):
+            break
+    return snr
 
 
 def injected_throughput(

@@ -1,41 +1,67 @@
 """Pixel weights for the matched filter, from the residuals themselves."""
 
+import math
+
 import numpy as np
 from scipy import ndimage
 
-from diffhci.core.frames import Frames
 from diffhci.core.radial import radial_scatter, robust_scatter
+from diffhci.detection.field import Field
 
 _MAX_SAMPLES = 100_000
 _TAIL_DOF = 5
+_SPIKE_SIGMA = 5.0
+_FRAMES_FOR_LOCAL_SCATTER = 5
 
 
-def pixel_weights(frames: Frames, starlight: np.ndarray, residual: np.ndarray, fwhm_mas: float) -> np.ndarray:
-    """Inverse variances: a radial profile, times a factor per frame, times powers of starlight and error.
+def pixel_weights(field: Field, data: np.ndarray, residual: np.ndarray) -> np.ndarray:
+    """Inverse variances, which are zero at bad pixels and at spikes that no flag had marked.
 
-    The model has too few parameters to follow a planet or a single speckle. It need only be roughly
-    right, since the map's noise is rescaled afterwards.
+    The variance is a radial profile, times a factor per frame, times fitted powers of the starlight, the
+    formal error and the scatter in time. That is too stiff to follow a faint planet. It need only be
+    roughly right, since the map's noise is rescaled afterwards.
     """
-    sep_mas, good = frames.separations_mas(), frames.good
-    residual = np.where(good, residual, np.nan)
-    scatter = radial_scatter(residual, sep_mas, fwhm_mas).astype(np.float32)
-    by_frame = [robust_scatter(image[np.isfinite(image) & (image != 0)]) for image in residual / scatter]
+    frames, fwhm_mas = field.frames, field.response.fwhm_mas
+    sep_mas = frames.separations_mas()
+    good = frames.good & ~_spikes(field, residual)
+    filtered = np.where(good, field.high_pass(np.where(good, residual, 0)), 0)
+    scatter = radial_scatter(filtered, sep_mas, fwhm_mas).astype(np.float32)
+    by_frame = [robust_scatter(image[image != 0]) if image.any() else np.inf for image in filtered / scatter]
     scatter = scatter * np.array(by_frame, np.float32)[:, None, None]
+    scaled, counts = filtered / scatter, np.maximum(good.sum(axis=0), 1)
 
-    brightness = np.abs(ndimage.gaussian_filter(starlight.mean(axis=0), 0.7)) + scatter.mean(axis=0)
-    error = np.where(good, frames.sigma, 0).sum(axis=0) / np.maximum(good.sum(axis=0), 1)
-    error = np.maximum(error, ndimage.median_filter(error, 3)) + 1e-30
-    features = np.stack(
-        [np.ones(sep_mas.shape)]
-        + [np.log(image / radial_scatter(image, sep_mas, fwhm_mas)) for image in (brightness, error)],
-        axis=-1,
-    ).clip(-3, 3)
-    usable = np.flatnonzero(good & (residual != 0))
+    error = np.where(good, frames.sigma, 0).sum(axis=0) / counts
+    starlight = np.abs(ndimage.gaussian_filter((data - residual).mean(axis=0), 0.7)) + scatter.min(axis=0)
+    images = [starlight, np.maximum(error, ndimage.median_filter(error, 3))]
+    if len(frames) >= _FRAMES_FOR_LOCAL_SCATTER:
+        images.append(ndimage.gaussian_filter(np.sum(scaled**2, axis=0) / counts, field.fwhm_px))
+    relative = [
+        np.log(np.clip(image / radial_scatter(image, sep_mas, fwhm_mas), 0.05, 50)) for image in images
+    ]
+    features = np.stack([np.ones(sep_mas.shape), *relative], axis=-1)
+
+    usable = np.flatnonzero(scaled)
     usable = usable[:: 1 + usable.size // _MAX_SAMPLES]
-    powers = _fit_log_variance(
-        features.reshape(-1, 3)[usable % sep_mas.size], (residual / scatter).flat[usable]
+    powers = _fit_log_variance(features.reshape(sep_mas.size, -1)[usable % sep_mas.size], scaled.flat[usable])
+    return (good / (scatter**2 * np.exp(features @ powers))).astype(np.float32)
+
+
+def _spikes(field: Field, residual: np.ndarray) -> np.ndarray:
+    """Hot pixels and cosmic rays: significant, and far sharper than the PSF lets any source be."""
+    frames = field.frames
+    neighbour_share = math.exp(-4 * math.log(2) / field.fwhm_px**2)
+    limit = _SPIKE_SIGMA * radial_scatter(
+        frames.good * residual, frames.separations_mas(), field.response.fwhm_mas
     )
-    return np.nan_to_num(good / (scatter**2 * np.exp(features @ powers))).astype(np.float32)
+    spikes = frames.good & (np.abs(residual) > limit)
+    k, y, x = np.nonzero(spikes)
+    around = [
+        (k, np.clip(y + dy, 0, frames.shape[0] - 1), np.clip(x + dx, 0, frames.shape[1] - 1))
+        for dy, dx in ((0, 1), (0, -1), (1, 0), (-1, 0))
+    ]
+    shares = [np.where(frames.good[place], residual[place] / residual[k, y, x], 1) for place in around]
+    spikes[k, y, x] = np.median(shares, axis=0) < 0.4 * neighbour_share
+    return spikes
 
 
 def _fit_log_variance(features: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -47,12 +47,20 @@ class PaperFlip:
         *self._settling, self._last = recipe.science
         self.strengths = sorted(self._last.stops or [self._last.steps])
         self._good = science.good[:, None]
-        self.starts = [self._start(calibration, science[k]) for k in range(len(science))]
+        models = [calibration.matched_to(science[k]) for k in range(len(science))]
+        settled = [
+            _settle(model, self._settling, science[k].data, science[k].good) for k, model in enumerate(models)
+        ]
+        self.star_offsets_px = np.concatenate([model.position for model in settled])
+        self._starts = [
+            model.replace(pixel_response=_shared_response(fitted, science[k]) * model.pixel_response)
+            for k, (model, fitted) in enumerate(zip(models, settled, strict=True))
+        ]
 
     def __call__(self, data: Any) -> Callable[[int], np.ndarray]:
         descents = [
             Descent(_settle(start, self._settling, image, good), self._last, image, good)
-            for start, image, good in zip(self.starts, data[:, None], self._good, strict=True)
+            for start, image, good in zip(self._starts, data[:, None], self._good, strict=True)
         ]
         reached: dict[int, np.ndarray] = {}
 
@@ -64,21 +72,18 @@ class PaperFlip:
 
         return residual
 
-    def _start(self, calibration: PSFModel, frame: Frames) -> PSFModel:
-        """The calibration, with as much of its pixel response as this frame shares.
 
-        A response learned on other pixels, or from frames resampled in another way, would only add noise.
-        """
-        model = calibration.matched_to(frame)
-        settled = _settle(model, self._settling, frame.data, frame.good)
-        flat = np.asarray(render(settled.replace(pixel_response=0 * model.pixel_response)))[0]
-        level = np.abs(flat) + np.median(np.abs(flat))
-        predicted = flat * RESPONSE_UNIT * np.asarray(model.pixel_response)
-        found, expected = (
-            (_fine(image) / level)[frame.good[0]] for image in (frame.data[0] - flat, predicted)
-        )
-        share = np.clip(found @ expected / max(expected @ expected, 1e-30), 0, 1)
-        return model.replace(pixel_response=np.float32(share) * model.pixel_response)
+def _shared_response(model: PSFModel, frame: Frames) -> np.float32:
+    """How much of a calibration's pixel response a frame shows, from 0 to 1.
+
+    A response learned on other pixels, or from frames resampled in another way, would only add noise.
+    """
+    flat = np.asarray(render(model.replace(pixel_response=0 * model.pixel_response)))[0]
+    level = np.abs(flat) + np.median(np.abs(flat))
+    misfit = np.clip(frame.good[0] * (frame.data[0] - flat), -level, level)  # a hot pixel must not decide
+    predicted = flat * RESPONSE_UNIT * np.asarray(model.pixel_response)
+    found, expected = ((_fine(image) / level)[frame.good[0]] for image in (misfit, predicted))
+    return np.float32(np.clip(found @ expected / max(expected @ expected, 1e-30), 0, 1))
 
 
 def _fine(image: np.ndarray) -> np.ndarray:

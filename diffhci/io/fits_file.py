@@ -38,6 +38,15 @@ def open_fits(path: PathLike) -> Iterator[fits.HDUList]:
             raise InputError(f"{path} is not a readable FITS file: {str(error).split('. ')[0]}") from error
 
 
+def is_fits(path: PathLike) -> bool:
+    return bool({".fits", ".fit", ".fts"} & {suffix.lower() for suffix in Path(path).suffixes})
+
+
+def primary_header(path: PathLike) -> fits.Header:
+    with open_fits(path) as hdus:
+        return hdus[0].header
+
+
 def read_values(hdu: Any, path: PathLike, dtype: type = float) -> np.ndarray:
     """An image HDU's data, in native byte order."""
     if not hdu.is_image or not hdu.shape:

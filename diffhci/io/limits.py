@@ -12,10 +12,10 @@ from scipy import special
 from diffhci.core.errors import InputError
 from diffhci.core.limits import AbstractLimits, LimitCurve, LimitMap
 from diffhci.io.dates import checked_mjd
-from diffhci.io.fits_file import existing_file, header_number, open_fits
+from diffhci.io.fits_file import header_number, is_fits, open_fits
 from diffhci.io.folder import FORMAT_VERSION, PathLike, check_format_version
 from diffhci.io.maps import read_plane, read_sky_header, sky_header
-from diffhci.io.tables import result_table
+from diffhci.io.tables import numeric_column, read_table, result_table
 
 
 def contrast_table(curve: LimitCurve) -> Table:
@@ -51,8 +51,7 @@ def read_limits(path: PathLike, **known: Any) -> AbstractLimits:
     Keywords give what the file lacks: ``threshold_sigma``, ``completeness``, ``epoch_mjd``, ``band``
     and ``flux_unit``. The usual "5 sigma" curve has ``threshold_sigma=5, completeness=0.5``.
     """
-    is_fits = {".fits", ".fit"} & {suffix.lower() for suffix in existing_file(path).suffixes}
-    limits = _read_map(path, known) if is_fits else _read_curve(path, known)
+    limits = _read_map(path, known) if is_fits(path) else _read_curve(path, known)
     if not 0 < limits.completeness < 1:
         raise InputError(f"{path} has a completeness of {limits.completeness}. Give a fraction, such as 0.5.")
     if not limits.threshold_sigma + special.ndtri(limits.completeness) > 0:
@@ -79,10 +78,7 @@ def _read_map(path: PathLike, known: dict[str, Any]) -> LimitMap:
 
 
 def _read_curve(path: PathLike, known: dict[str, Any]) -> LimitCurve:
-    try:
-        table = Table.read(path, format="ascii", encoding="utf-8-sig")
-    except ValueError as error:
-        raise InputError(f"{path} is not a readable table: {str(error).strip().splitlines()[0]}") from error
+    table = read_table(path)
     meta = table.meta | known
     check_format_version(meta.get("format_version", FORMAT_VERSION), path)
     for key in ("threshold_sigma", "completeness"):
@@ -91,9 +87,8 @@ def _read_curve(path: PathLike, known: dict[str, Any]) -> LimitCurve:
                 f"{path} does not state its {key}. Add it to the ECSV header; "
                 "the usual 5-sigma curve has threshold_sigma 5 and completeness 0.5."
             )
-    sep_mas, flux_limit = (_column(table, name, path) for name in ("sep_mas", "flux_limit"))
-    if table["sep_mas"].unit is not None:
-        sep_mas = sep_mas * table["sep_mas"].unit.to(units.mas)
+    sep_mas = numeric_column(table, "sep_mas", path, units.mas)
+    flux_limit = numeric_column(table, "flux_limit", path)
     order = np.argsort(sep_mas)
     if len(order) < 2 or not np.all(np.diff(sep_mas[order]) > 0):
         raise InputError(f"{path} needs two or more rows, each with a different sep_mas.")
@@ -110,11 +105,3 @@ def _read_curve(path: PathLike, known: dict[str, Any]) -> LimitCurve:
         throughput_corrected=bool(meta.get("throughput_corrected", True)),
         name=str(path),
     )
-
-
-def _column(table: Table, name: str, path: PathLike) -> np.ndarray:
-    if name not in table.colnames:
-        raise InputError(f"{path} has no {name} column (it has {', '.join(table.colnames)}).")
-    if table[name].dtype.kind not in "fiu":
-        raise InputError(f"{path}: column {name} holds text, such as {str(table[name][0])!r}, not numbers.")
-    return np.ma.filled(np.ma.array(table[name], dtype=float), np.nan).view(np.ndarray)

@@ -14,8 +14,6 @@ from diffhci.io.dates import checked_mjd
 from diffhci.io.fits_file import header_number, header_text, open_fits, read_values
 from diffhci.io.folder import FORMAT_VERSION, PathLike, check_format_version
 
-type MapLike = LikelihoodMap | PathLike
-
 
 def sky_header(item: Any) -> fits.Header:
     """The keywords that maps and limits share. The WCS gives offsets from the star."""
@@ -126,7 +124,6 @@ def read_map(path: PathLike) -> LikelihoodMap:
     return likelihood
 
 
-def as_maps(maps: MapLike | Iterable[MapLike]) -> list[LikelihoodMap]:
+def as_maps(items: Iterable[LikelihoodMap | PathLike]) -> list[LikelihoodMap]:
     """Maps from paths, or as they are."""
-    items = maps if isinstance(maps, Iterable) and not isinstance(maps, str) else [maps]
     return [item if isinstance(item, LikelihoodMap) else read_map(item) for item in items]

@@ -53,6 +53,12 @@ class Orbit(eqx.Module):
     mtot_msun: Any
     parallax_mas: Any
 
+    def wrapped(self) -> "Orbit":
+        """The same track, with each angle in its usual range."""
+        inc_deg = abs((self.inc_deg + 180) % 360 - 180)
+        angles = inc_deg, self.aop_deg % 360, self.pan_deg % 360, self.tau % 1
+        return Orbit(self.sma_au, self.ecc, *angles, self.mtot_msun, self.parallax_mas)
+
     def offset_mas(self, epoch_mjd: Any) -> Float[Array, "*shape 2"]:
         """East and north of the star. Give dates as Python or NumPy numbers, which are centred in float64."""
         phase = (epoch_mjd - REFERENCE_MJD) / period_days(self.sma_au, self.mtot_msun) - self.tau

@@ -8,14 +8,17 @@ from matplotlib.image import AxesImage
 
 from diffhci.core.sky import SkyGrid
 
+SNR_STYLE: dict[str, Any] = {"cmap": "RdBu_r", "vmin": -6, "vmax": 6}
 
-def label_sky_axes(axes: Axes) -> None:
+
+def label_sky_axes(axes: Axes, *, star: bool = True) -> None:
     axes.set(xlabel="East (mas)", ylabel="North (mas)", aspect="equal")
     axes.xaxis.set_inverted(True)
-    axes.plot(0, 0, "*", color="gold", markeredgecolor="black", markersize=11, markeredgewidth=0.6)
+    if star:
+        axes.plot(0, 0, "*", color="gold", markeredgecolor="black", markersize=11, markeredgewidth=0.6)
 
 
-def show_sky(axes: Axes, image: np.ndarray, grid: SkyGrid, **style: Any) -> AxesImage:
+def show_sky(axes: Axes, image: np.ndarray, grid: SkyGrid, *, star: bool = True, **style: Any) -> AxesImage:
     """Draw ``image`` so that ``axes.plot(east, north)`` lands on it. Unseen pixels are grey."""
     offsets, half = grid.offsets_mas(), grid.pixel_scale_mas / 2
     (left, bottom), (right, top) = offsets[0, 0], offsets[-1, -1]
@@ -23,5 +26,5 @@ def show_sky(axes: Axes, image: np.ndarray, grid: SkyGrid, **style: Any) -> Axes
     drawn = axes.imshow(
         image, origin="lower", extent=(left + half, right - half, bottom - half, top + half), **style
     )
-    label_sky_axes(axes)
+    label_sky_axes(axes, star=star)
     return drawn

@@ -1,0 +1,40 @@
+"""Which epochs can share one flux."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from diffhci.core.errors import InputError, unknown_name
+
+FLUX_MODELS = ("auto", "common-flux", "free-flux")
+
+
+def flux_groups(epochs: Sequence[Any], model: str = "auto") -> tuple[int, ...]:
+    """For each map or limit, the index of its flux, counting from zero in order of first use.
+
+    ``auto`` shares a flux among epochs of one band and unit. Multiples of an epoch's own PSF, and fluxes
+    that are not corrected for throughput, mean something else in each epoch, so they stay free.
+    """
+    if model not in FLUX_MODELS:
+        raise unknown_name("flux model", model, FLUX_MODELS)
+    labels = [(epoch.band.strip().upper(), epoch.unit.strip()) for epoch in epochs]
+    if model == "common-flux" and len(set(labels)) > 1:
+        found = "; ".join(f"{epoch.name} has band {epoch.band!r} and unit {epoch.unit!r}" for epoch in epochs)
+        raise InputError(f"A common flux needs one band and one unit, but {found}.")
+
+    def shares(epoch: Any) -> bool:
+        return model == "common-flux" or (
+            model == "auto" and epoch.throughput_corrected and epoch.unit != "PSF"
+        )
+
+    keys = [
+        label if shares(epoch) else k for k, (label, epoch) in enumerate(zip(labels, epochs, strict=True))
+    ]
+    order = list(dict.fromkeys(keys))
+    return tuple(order.index(key) for key in keys)
+
+
+def describe_flux_groups(groups: Sequence[int]) -> str:
+    count = len(set(groups))
+    if count == 1:
+        return "one flux for all epochs"
+    return "a free flux in each epoch" if count == len(groups) else f"{count} fluxes, by band and unit"

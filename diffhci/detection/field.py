@@ -1,0 +1,132 @@
+"""The searched field: frames, a planet's image in them, and the sky grid that they are scanned on."""
+
+import functools
+import math
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+from jaxtyping import Float
+from scipy import fft, ndimage
+
+from diffhci.core.errors import InputError
+from diffhci.core.frames import Frames
+from diffhci.core.sky import SkyGrid, pixel_from_offset
+from diffhci.core.spline import resample
+from diffhci.optics.response import AbstractResponse, TemplateBank
+from diffhci.scene.scene import source_frames
+
+_SAMPLES_PER_FWHM = 4
+_HIGH_PASS_FWHM = 1.0
+
+
+class Field:
+    """Frames, the response to a planet in them, and the sky grid on which planets are looked for.
+
+    Residuals and templates pass through the same high-pass filter. It removes the smooth light that
+    no speckle model describes, and so brings the noise closer to the white noise that a filter assumes.
+    """
+
+    def __init__(self, frames: Frames, response: AbstractResponse) -> None:
+        self.frames, self.response = frames, response
+        scale_mas = min(frames.pixel_scale_mas)
+        star_xy = frames.star_xy.mean(axis=0)
+        room_px = np.minimum(star_xy, np.array(frames.shape[::-1]) - 1 - star_xy).min()
+        self.outer_mas = room_px * scale_mas - response.fwhm_mas
+        if self.outer_mas < response.inner_mas + 2 * response.fwhm_mas:
+            raise InputError(
+                f"The star at {star_xy.tolist()} is {room_px:.0f} pixels from the edge of frames of shape "
+                f"{frames.shape}, and the FWHM is {response.fwhm_mas / scale_mas:.1f} pixels: no room is left "
+                "to search. Check the star's position, the FWHM and the pixel scale."
+            )
+        fineness = math.ceil(_SAMPLES_PER_FWHM * scale_mas / response.fwhm_mas - 0.1)
+        self.grid = SkyGrid.centred(self.outer_mas, scale_mas / fineness)
+        sep_mas = self.grid.separations_mas()
+        self.searched = (sep_mas >= response.inner_mas) & (sep_mas <= self.outer_mas)
+        self.fwhm_px = response.fwhm_mas / scale_mas
+        self._blur_px = _HIGH_PASS_FWHM * self.fwhm_px
+        self.high_pass = HighPass.gaussian(frames.shape, self._blur_px)
+
+    @functools.cached_property
+    def bank(self) -> TemplateBank:
+        bank, pad = self.response.bank(), math.ceil(3 * self._blur_px)
+        kernels = np.pad(bank.kernels, ((0, 0), (pad, pad), (pad, pad)))
+        smooth = ndimage.gaussian_filter(kernels, self._blur_px, mode="constant", axes=(1, 2))
+        return TemplateBank(kernels - smooth, bank.weights)
+
+    def planets(self, offsets_mas: np.ndarray, fluxes: np.ndarray) -> np.ndarray:
+        """Frames that hold only these sources."""
+        light = np.zeros_like(self.frames.data)
+        for offset_mas, flux in zip(offsets_mas, fluxes, strict=True):
+            light += np.float32(flux) * np.asarray(_source_frames(self.response, self.frames, offset_mas))
+        return light
+
+    def to_sky(self, image: np.ndarray, frame: int, order: int = 3) -> np.ndarray:
+        """One frame's image, turned north up on ``grid``."""
+        frames, scale_mas = self.frames, np.array(self.frames.pixel_scale_mas)
+        xy = pixel_from_offset(self._offsets_mas, frames.star_xy[frame], scale_mas, frames.angle_deg[frame])
+        return resample(image, xy, order=order)
+
+    @functools.cached_property
+    def _offsets_mas(self) -> np.ndarray:
+        return self.grid.offsets_mas()
+
+    def scan(self, cube: np.ndarray, bank: TemplateBank) -> np.ndarray:
+        """The sum over frames of each frame times the bank's template, for every sky position."""
+        rows, columns = self.frames.shape
+        half_y, half_x = (size // 2 for size in bank.kernels.shape[1:])
+        size = [
+            fft.next_fast_len(max(n + h, 2 * h + 1), real=True)
+            for n, h in ((rows, half_y), (columns, half_x))
+        ]
+        spectra = fft.rfft2(bank.kernels[:, ::-1, ::-1], size)
+        total = np.zeros(self.grid.shape)
+        for k, (image, (star_x, star_y)) in enumerate(zip(cube, self.frames.star_xy, strict=True)):
+            products = fft.irfft2(spectra * fft.rfft2(np.asarray(image, float), size), size)
+            weights = bank.weights(np.arange(columns) - star_x, np.arange(rows) - star_y)
+            total += self.to_sky(
+                np.sum(weights * products[:, half_y:, half_x:][:, :rows, :columns], axis=0), k
+            )
+        return total
+
+    @functools.cached_property
+    def squared_bank(self) -> TemplateBank:
+        """The bank whose templates are the squares of ``bank``'s."""
+        bank = self.bank
+        first, second = np.triu_indices(len(bank.kernels))
+        kernels = bank.kernels[first] * bank.kernels[second] * np.where(first == second, 1, 2)[:, None, None]
+
+        def weights(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+            linear = bank.weights(x, y)
+            return linear[first] * linear[second]
+
+        return TemplateBank(kernels, weights)
+
+    @functools.cached_property
+    def seen(self) -> np.ndarray:
+        """Searched positions where good pixels hold at least half of the template."""
+        good = self.frames.good
+        if good.all():
+            return self.searched
+        covered, whole = (self.scan(cube, self.squared_bank) for cube in (good, np.ones_like(good)))
+        return self.searched & (covered > whole / 2)
+
+
+_source_frames = eqx.filter_jit(source_frames)
+
+
+class HighPass(eqx.Module):
+    """An image less its Gaussian blur."""
+
+    along_x: Float[Any, "x x"]
+    along_y: Float[Any, "y y"]
+
+    @classmethod
+    def gaussian(cls, shape: tuple[int, int], sigma_px: float) -> "HighPass":
+        blurs = (
+            ndimage.gaussian_filter1d(np.eye(n, dtype=np.float32), sigma_px, axis=0) for n in shape[::-1]
+        )
+        return cls(*blurs)
+
+    def __call__(self, cube: Any) -> Any:
+        return cube - self.along_y @ cube @ self.along_x.T

@@ -1,0 +1,1 @@
+"""Priors, NumPyro models and samplers for orbit and flux."""

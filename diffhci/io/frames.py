@@ -1,0 +1,153 @@
+"""From files, arrays and options to science and reference frames."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from diffhci.core.errors import InputError
+from diffhci.core.frames import Frames
+from diffhci.io import jwst
+from diffhci.io.arrays import read_angles
+from diffhci.io.dates import checked_mjd
+from diffhci.io.exposure import Exposure, read_exposure
+from diffhci.io.fits_file import primary_header
+
+
+@dataclasses.dataclass(frozen=True)
+class FrameOptions:
+    """What headers may lack. Angles, star, scale and date also override the science frames' headers."""
+
+    angles: Any = None
+    pixel_scale_mas: float | None = None
+    star_xy: Sequence[float] | None = None
+    mjd: float | None = None
+    instrument: str | None = None
+    filter: str | None = None
+    radius_mas: float | None = None
+
+
+def read_frames(
+    science: Sequence[Any], reference: Sequence[Any], options: FrameOptions, *, subtracted: bool = False
+) -> tuple[Frames, Frames | None]:
+    """Each input is a path, an array or :class:`Frames`. ``subtracted`` images are already north up."""
+    if not science:
+        raise InputError("No science frames were given.")
+    ready = [item for item in (*science, *reference) if isinstance(item, Frames)]
+    headers = {str(item): primary_header(item) for item in (*science, *reference) if isinstance(item, Path)}
+    jwst.check_one_target({str(item): headers[str(item)] for item in science if isinstance(item, Path)})
+    instrument = "" if subtracted else jwst.choose_instrument(options.instrument, headers, ready)
+    bands = itertools.chain(
+        (str(h["FILTER"]) for h in headers.values() if "FILTER" in h), (f.band for f in ready)
+    )
+    options = dataclasses.replace(options, instrument=instrument, filter=options.filter or next(bands, ""))
+
+    stacks = _read_science(science, options, subtracted)
+    frames = Frames.concatenate(stacks)
+    references = [
+        item
+        if isinstance(item, Frames)
+        else _place(read_exposure(item, "The reference array"), 0.0, options, frames)
+        for item in reference
+    ]
+    for stack in references:
+        frames.check_matches(stack)
+    return frames, Frames.concatenate(references) if references else None
+
+
+def _read_science(items: Sequence[Any], options: FrameOptions, subtracted: bool) -> list[Frames]:
+    if all(isinstance(item, Frames) for item in items):
+        if any(
+            value is not None for value in (options.angles, options.star_xy, options.mjd, options.radius_mas)
+        ):
+            raise InputError(
+                "Frames already carry their angles, star, date and size. Change them with replace()."
+            )
+        return list(items)
+    exposures = (read_exposure(item, "The science array") for item in items)
+    if options.angles is None:
+        return [_place(e, 0.0 if subtracted else _header_angle(e), options) for e in exposures]
+    loaded, angles = list(exposures), read_angles(options.angles)
+    counts = [len(exposure.data) for exposure in loaded]
+    if angles.ndim == 0 or (options.instrument and angles.size == len(loaded)):
+        angles = np.repeat(np.broadcast_to(angles, len(loaded)), counts)
+    if angles.size != sum(counts):
+        source = options.angles if not np.ndim(options.angles) else "The list"
+        raise InputError(
+            f"{source} has {angles.size} angles but there are {sum(counts)} science frames. "
+            "If frames were rejected, drop the same rows from the angles."
+        )
+    return [
+        _place(e, part, options)
+        for e, part in zip(loaded, np.split(angles, np.cumsum(counts)[:-1]), strict=True)
+    ]
+
+
+def _header_angle(exposure: Exposure) -> float:
+    if exposure.angle_deg is None:
+        raise InputError(
+            f"{exposure.name} does not say where north is. Give --angles FILE with one angle per frame, "
+            "or --angles 0 to measure position angles from the frames' +y axis."
+        )
+    return exposure.angle_deg
+
+
+def _place(
+    exposure: Exposure, angle_deg: Any, options: FrameOptions, science: Frames | None = None
+) -> Frames:
+    """An exposure with its geometry and labels. ``science`` is given when the exposure is a reference."""
+    measured, nominal = exposure.position(("STARCENX", "STARCENY")), exposure.position(*jwst.MASK_KEYWORDS)
+    band = str(exposure.header.get("FILTER", options.filter))
+    if options.star_xy is not None and (science is None or (measured is None and nominal is None)):
+        measured = np.array(options.star_xy, float)
+    star_xy = next((xy for xy in (measured, nominal) if xy is not None), None)
+    star_xy = _middle(exposure, bool(options.instrument)) if star_xy is None else star_xy
+    rows, columns = exposure.data.shape[1:]
+    if not (np.shape(star_xy) == (2,) and 0 <= star_xy[0] <= columns - 1 and 0 <= star_xy[1] <= rows - 1):
+        raise InputError(
+            f"The star at {star_xy.tolist()} is outside {exposure.name}, which is {columns} pixels wide and "
+            f"{rows} high. Give --star-xy X Y, counting from 0."
+        )
+    mjd = next((date for date in (options.mjd, exposure.mjd) if date is not None), math.nan)
+    frames = Frames.from_arrays(
+        exposure.data,
+        sigma=1.0 if exposure.error is None else exposure.error,
+        angle_deg=angle_deg,
+        star_xy=star_xy,
+        epoch_mjd=checked_mjd(mjd, f"The date of {exposure.name}"),
+        pixel_scale_mas=(0.0, 0.0),
+        band=band,
+    )
+    if options.instrument:
+        return jwst.prepare(frames, exposure, options.instrument, options.radius_mas, locate=measured is None)
+    empty = np.flatnonzero(~np.any(frames.data != 0, axis=(1, 2)))
+    if empty.size:
+        raise InputError(f"Frame {empty[0]} (from 0) of {exposure.name} is empty. Remove it, and its angle.")
+    scale_mas = _pixel_scale(exposure, options) if science is None else science.pixel_scale_mas[0]
+    frames = frames.replace(pixel_scale_mas=(scale_mas, scale_mas))
+    if options.radius_mas is None or options.radius_mas / scale_mas > max(frames.shape) / 2:
+        return frames
+    return frames.cropped(star_xy, math.ceil(options.radius_mas / scale_mas))
+
+
+def _middle(exposure: Exposure, approximate: bool) -> np.ndarray:
+    rows, columns = exposure.data.shape[1:]
+    if not approximate and not (rows % 2 and columns % 2):
+        raise InputError(
+            f"{exposure.name} has an even size and no star position in its header, so the star could be at "
+            f"({columns // 2}, {rows // 2}) or at ({(columns - 1) / 2}, {(rows - 1) / 2}). Give --star-xy X Y."
+        )
+    return np.array([columns - 1, rows - 1]) / 2
+
+
+def _pixel_scale(exposure: Exposure, options: FrameOptions) -> float:
+    scale_mas = options.pixel_scale_mas or exposure.number("PIXSCALE")
+    if scale_mas is None:
+        raise InputError(f"{exposure.name} has no pixel scale in its header. Give --pixel-scale-mas.")
+    if not scale_mas >= 0.5:
+        raise InputError(f"A pixel scale of {scale_mas} looks like arcsec. Give --pixel-scale-mas, in mas.")
+    return scale_mas

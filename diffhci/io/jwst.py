@@ -1,0 +1,125 @@
+"""What JWST's files add: a mask named in the header, calibrated units, and integrations."""
+
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from astropy.io import fits
+
+from diffhci.core.errors import InputError
+from diffhci.core.frames import Frames
+from diffhci.core.sky import MAS_PER_RADIAN
+from diffhci.io.exposure import Exposure
+from diffhci.io.folder import FORMAT_VERSION, PathLike
+from diffhci.optics.instrument import Instrument, instrument_name
+from diffhci.scene.locate import locate_star
+
+MASK_KEYWORDS = (("MASKCENX", "MASKCENY"), ("CRPIX1", "CRPIX2"))
+_CLIP_SIGMA = 5.0
+_SHARED_CROP_PX = 3.0
+
+
+def choose_instrument(option: str | None, headers: Mapping[str, fits.Header], ready: Sequence[Frames]) -> str:
+    """The one optical model that the option and all the headers name; empty if none does."""
+    chosen = next((frames.instrument for frames in ready), "")
+    if option is not None and option.lower() != "nircam":
+        chosen = instrument_name(option)
+    for name, header in headers.items():
+        if "CORONMSK" in header:
+            mask = str(header["CORONMSK"]).replace("MASKA", "MASK")
+            try:
+                chosen = chosen or instrument_name(mask)
+            except InputError as error:
+                raise InputError(f"{name} has CORONMSK = {header['CORONMSK']}. {error}") from None
+            expected = Instrument.load(chosen).spec["mask"]["name"]
+            if mask != expected:
+                raise InputError(
+                    f"{name} was taken with the mask {mask}, but this reduction is for {expected}."
+                )
+    return instrument_name(option) if option and not chosen else chosen
+
+
+def check_one_target(headers: Mapping[str, fits.Header]) -> None:
+    targets = {str(header["TARGPROP"]): name for name, header in headers.items() if "TARGPROP" in header}
+    if len(targets) > 1:
+        found = ", ".join(f"{target} ({name})" for target, name in targets.items())
+        raise InputError(f"The science files show different stars: {found}. Give the others as references.")
+
+
+def prepare(
+    frames: Frames, exposure: Exposure, name: str, radius_mas: float | None, *, locate: bool
+) -> Frames:
+    """One frame for each roll angle of an exposure, calibrated and cut round the star."""
+    instrument, header = Instrument.load(name), exposure.header
+    if not frames.band:
+        raise InputError(f"{exposure.name} does not name its filter. Give --filter.")
+    instrument.filter_curve(frames.band.upper())
+    if str(header.get("BUNIT", "MJy/sr")).replace(" ", "").lower() != "mjy/sr":
+        raise InputError(f"{exposure.name} is in {header['BUNIT']}, not MJy/sr. Use stage-2 (calints) files.")
+    scale_mas = instrument.pixel_scale_mas
+    half_width = (
+        math.ceil(radius_mas / min(scale_mas)) if radius_mas else instrument.spec["grid"]["half_width_px"]
+    )
+    frames = frames.replace(
+        pixel_scale_mas=scale_mas,
+        band=frames.band.upper(),
+        instrument=name,
+        jy_per_count=1e6 * (exposure.number("PIXAR_SR") or math.prod(scale_mas) / MAS_PER_RADIAN**2),
+        capacitance="CORONMSK" in header and header.get("S_IPC") != "COMPLETE",
+    )
+    search_width = instrument.spec["grid"]["half_width_px"]
+    wide = frames.cropped(frames.star_xy[0], min(half_width, max(frames.shape)) + search_width)
+    reference_xy = exposure.position(MASK_KEYWORDS[1])
+    rolls = []
+    for angle_deg in dict.fromkeys(wide.angle_deg):
+        roll = _mean_of_integrations(
+            wide[wide.angle_deg == angle_deg], errors_known=exposure.error is not None
+        )
+        if locate:
+            roll = roll.replace(star_xy=locate_star(roll, search_width, exposure.name)[None])
+        centre_xy = roll.star_xy[0]
+        # A visit's files share one reference pixel, so cutting round it keeps them on the same pixels.
+        if reference_xy is not None:
+            shared_xy = reference_xy + wide.star_xy[0] - frames.star_xy[0]
+            centre_xy = shared_xy if np.abs(shared_xy - centre_xy).max() < _SHARED_CROP_PX else centre_xy
+        rolls.append(roll.cropped(centre_xy, half_width))
+    return Frames.concatenate(rolls)
+
+
+def _mean_of_integrations(frames: Frames, *, errors_known: bool) -> Frames:
+    """From three integrations on, values far from a pixel's median are left out."""
+    used = frames.good
+    if len(frames) >= 3:
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # pixels that are never good
+            values = np.where(used, frames.data, np.nan)
+            distance = np.abs(values - np.nanmedian(values, axis=0))
+            scatter = 1.4826 * np.nanmedian(distance, axis=0)
+            floor = (
+                np.nanmedian(np.where(used, frames.sigma, np.nan), axis=0)
+                if errors_known
+                else np.nanmedian(scatter)
+            )
+        used = distance <= _CLIP_SIGMA * np.maximum(scatter, floor)
+    count = np.maximum(used.sum(axis=0, keepdims=True), 1).astype(np.float32)
+    total, variance = (
+        np.where(used, cube, 0).sum(axis=0, keepdims=True) for cube in (frames.data, frames.sigma**2)
+    )
+    return frames[0].replace(data=total / count, sigma=np.sqrt(variance) / count).masked(variance == 0)
+
+
+def write_calints(frame: Frames, path: PathLike, *, target: str, is_reference: bool) -> None:
+    """One frame with the keywords of a pipeline product. Like one, it gives the mask's place, not the star's."""
+    primary = fits.PrimaryHDU()
+    mask = Instrument.load(frame.instrument).spec["mask"]["name"].replace("MASK", "MASKA")
+    primary.header.update(
+        TELESCOP="JWST", INSTRUME="NIRCAM", FILTER=frame.band, PUPIL="MASKRND", CORONMSK=mask
+    )
+    primary.header.update(TARGPROP=target, IS_PSF=is_reference, S_IPC="COMPLETE", FORMATV=FORMAT_VERSION)
+    primary.header["COMMENT"] = "Simulated by diffhci."
+    science = fits.ImageHDU(np.where(frame.good, frame.data, np.nan), name="SCI")
+    science.header.update(BUNIT="MJy/sr", PIXAR_SR=(frame.jy_per_count or 0) / 1e6, V3I_YANG=0.0, VPARITY=-1)
+    science.header.update(CRPIX1=frame.shape[1] // 2 + 1.0, CRPIX2=frame.shape[0] // 2 + 1.0)
+    science.header.update({"ROLL_REF": frame.angle_deg[0], "MJD-AVG": frame.epoch_mjd[0]})
+    flags = fits.ImageHDU((~frame.good).astype(np.uint32), name="DQ")
+    fits.HDUList([primary, science, fits.ImageHDU(frame.sigma, name="ERR"), flags]).writeto(path)

@@ -1,0 +1,105 @@
+"""``SYSTEM.toml``: a star, its epochs and the priors on its planet."""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpyro.distributions as dist
+
+from diffhci.core.errors import InputError, unknown_name
+from diffhci.core.models import read_toml
+from diffhci.inference.priors import ELEMENTS
+from diffhci.io.exposure import expand
+from diffhci.io.fits_file import existing_file
+from diffhci.io.folder import PathLike
+
+_LIMIT_KEYS = ("threshold_sigma", "completeness", "epoch_mjd", "band", "flux_unit")
+_DISTRIBUTIONS = ("Beta", "HalfNormal", "LogNormal", "LogUniform", "Normal", "Uniform")
+
+
+@dataclasses.dataclass(frozen=True)
+class System:
+    """Each epoch is a table with one of ``science``, ``map`` and ``limits``, and its paths resolved."""
+
+    name: str
+    mass_msun: Any
+    parallax_mas: Any
+    epochs: list[dict[str, Any]]
+    priors: dict[str, Any]
+
+
+def read_system(path: PathLike, reduce_options: Collection[str]) -> System:
+    """Read the file, and check that every key is known and that every file it names exists."""
+    tables = read_toml(existing_file(path))
+    _check_keys(tables, ("star", "epoch", "planet"), f"{path}")
+    star, planets = tables.get("star", {}), tables.get("planet", {})
+    _check_keys(star, ("name", "parallax_mas", "mass_msun", "age_myr"), f"[star] of {path}")
+    for key in ("parallax_mas", "mass_msun"):
+        if key not in star:
+            raise InputError(f"{path} needs {key} in its [star] table, as a number or as [mean, sigma].")
+    if not isinstance(tables.get("epoch"), list):
+        raise InputError(f"{path} needs one or more [[epoch]] tables, with double brackets.")
+    if not isinstance(planets, dict) or len(planets) > 1:
+        raise InputError(f"{path} may have one [planet.NAME] table: a single planet is fitted.")
+    priors = next(iter(planets.values()), {})
+    _check_keys(priors, (*ELEMENTS[:6], "flux"), f"[planet.NAME] of {path}")
+    return System(
+        name=str(star.get("name", Path(path).stem)),
+        mass_msun=star["mass_msun"],
+        parallax_mas=star["parallax_mas"],
+        epochs=[_epoch(table, Path(path), k, reduce_options) for k, table in enumerate(tables["epoch"], 1)],
+        priors={element: _prior(value, f"{element} in {path}") for element, value in priors.items()},
+    )
+
+
+def _check_keys(table: Any, known: Collection[str], where: str) -> None:
+    if not isinstance(table, Mapping):
+        raise InputError(f"{where} must be a table, but is {table!r}.")
+    for key in table:
+        if key not in known:
+            raise unknown_name(f"key in {where}:", key, known)
+
+
+def _epoch(table: dict[str, Any], path: Path, number: int, reduce_options: Collection[str]) -> dict[str, Any]:
+    where = f"epoch {number} of {path}"
+    allowed = {"science": reduce_options, "map": (), "limits": _LIMIT_KEYS}
+    _check_keys(table, [*allowed, *reduce_options, *_LIMIT_KEYS, "north_deg"], where)
+    kinds = [kind for kind in allowed if kind in table]
+    if len(kinds) != 1:
+        raise InputError(f"Exactly one of science, map and limits is needed in {where}.")
+    _check_keys(table, [*kinds, *allowed[kinds[0]], *(["north_deg"] if kinds != ["limits"] else [])], where)
+    epoch = dict(table)
+    for key in {"science", "reference"} & set(table):
+        patterns = table[key] if isinstance(table[key], list) else [table[key]]
+        epoch[key] = expand([str(pattern) for pattern in patterns], path.parent)
+    for key in {"map", "limits", "angles", "psf", "recipe"} & set(table):
+        if isinstance(table[key], str):
+            epoch[key] = existing_file(path.parent / table[key])
+    if str(table.get("instrument")).endswith(".toml"):
+        epoch["instrument"] = str(existing_file(path.parent / table["instrument"]))
+    return epoch
+
+
+def _prior(value: Any, where: str) -> Any:
+    """A number fixes a value, a pair is a Gaussian, and ``{ Name = [...] }`` is that NumPyro distribution."""
+    if isinstance(value, int | float):
+        return float(value)
+    if isinstance(value, list):
+        value = {"Normal": value}
+    if not isinstance(value, dict) or len(value) != 1:
+        raise InputError(f"The prior on {where} should look like {{ Uniform = [0, 1] }}, but is {value!r}.")
+    ((name, arguments),) = value.items()
+    if name not in _DISTRIBUTIONS:
+        raise unknown_name(f"distribution for {where}:", name, _DISTRIBUTIONS)
+    try:
+        numbers = [
+            float(argument) for argument in (arguments if isinstance(arguments, list) else [arguments])
+        ]
+        if len(numbers) != (1 if name == "HalfNormal" else 2) or (
+            "Uniform" in name and numbers[0] >= numbers[1]
+        ):
+            raise ValueError("wrong number or order of values")
+        return getattr(dist, name)(*numbers, validate_args=True)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"The prior on {where}, {name} = {arguments}, is not valid: {error}") from error

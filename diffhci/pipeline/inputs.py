@@ -1,0 +1,62 @@
+"""Checks on the numbers that several jobs take."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from diffhci.core.errors import InputError
+from diffhci.core.likelihood_map import LikelihoodMap
+from diffhci.core.limits import AbstractLimits
+
+_SAME_DATE_DAYS = 1e-4
+
+
+def numbers(value: Any, name: str, counts: Sequence[int], form: str) -> list[float]:
+    try:
+        values = np.ravel(np.asarray(value, float))
+    except (TypeError, ValueError):
+        values = np.zeros(0)
+    if values.size not in counts or not np.isfinite(values).all():
+        raise InputError(f"{name} is {value!r}, but should be {form}.")
+    return values.tolist()
+
+
+def check_positive(**values: Any) -> None:
+    for name, value in values.items():
+        if value is not None and (isinstance(value, str) or not numbers(value, name, [1], "a number")[0] > 0):
+            raise InputError(f"{name} is {value!r}, but must be a positive number.")
+
+
+def check_count(minimum: int, **values: Any) -> None:
+    for name, value in values.items():
+        if value is not None and not (isinstance(value, int | np.integer) and minimum <= value < 2**62):
+            raise InputError(f"{name} is {value!r}, but must be a whole number, {minimum} or more.")
+
+
+def mean_and_sigma(value: Any, name: str) -> tuple[float, float]:
+    mean, sigma, *_ = *numbers(value, name, [1, 2], "a value, or a value and its standard deviation"), 0.0
+    if not (mean > 0 and 0 <= sigma < mean / 2.5):
+        raise InputError(
+            f"{name} is {mean:g} +/- {sigma:g}, but must be positive, with an error under 40% of it."
+        )
+    return mean, sigma
+
+
+def value_range(value: Any, name: str) -> tuple[float, float]:
+    low, high = numbers(value, name, [2], "a lowest and a highest value")
+    if not 0 < low < high:
+        raise InputError(f"{name} runs from {low:g} to {high:g}, but must be positive and increasing.")
+    return low, high
+
+
+def check_independent(epochs: Sequence[LikelihoodMap | AbstractLimits]) -> None:
+    """Refuse an epoch with no date, and one observation given twice, which would count its data double."""
+    for k, epoch in enumerate(epochs):
+        date = epoch.date()
+        for other in epochs[:k]:
+            if abs(date - other.date()) < _SAME_DATE_DAYS and epoch.band == other.band:
+                raise InputError(
+                    f"{other.name} and {epoch.name} have the same date and band. Give each observation once, "
+                    "as its map where there is one; or give each its own date."
+                )

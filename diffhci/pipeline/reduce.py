@@ -1,0 +1,195 @@
+"""``reduce``: from one epoch's frames to a likelihood map, candidates and limits."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from diffhci.core.errors import InputError, unknown_name
+from diffhci.core.frames import Frames
+from diffhci.core.likelihood_map import Alignment
+from diffhci.detection.detect import MAX_BRIGHT, Detection, detect
+from diffhci.detection.field import Field
+from diffhci.detection.method import Method
+from diffhci.io.arrays import read_psf
+from diffhci.io.exposure import expand
+from diffhci.io.folder import PathLike, check_destination
+from diffhci.io.frames import FrameOptions, read_frames
+from diffhci.optics.instrument import Instrument
+from diffhci.optics.response import AbstractResponse, MeasuredResponse
+from diffhci.pipeline.inputs import check_count, check_positive, numbers
+from diffhci.pipeline.methods import METHODS, MethodInputs, default_method
+from diffhci.pipeline.reduction import Reduction
+from diffhci.pipeline.result import Record
+from diffhci.scene.psf_model import PSFModel
+from diffhci.scene.scene import optical_response
+
+
+def reduce(
+    science: Any,
+    *,
+    reference: Any = None,
+    calibration: PSFModel | None = None,
+    method: str | None = None,
+    star_flux: float | None = None,
+    angles: Any = None,
+    psf: Any = None,
+    fwhm_mas: float | None = None,
+    pixel_scale_mas: float | None = None,
+    star_xy: Sequence[float] | None = None,
+    mjd: float | None = None,
+    instrument: str | None = None,
+    filter: str | None = None,
+    radius_mas: float | None = None,
+    rank: int | None = None,
+    recipe: PathLike | None = None,
+    seed: int = 0,
+    out: PathLike | None = None,
+    overwrite: bool = False,
+) -> Reduction:
+    """Remove the starlight from one epoch, and map the flux of a planet at every position.
+
+    JWST files need only ``science`` and ``reference``. The options from ``angles`` to ``filter`` give
+    what a header lacks.
+
+    Args:
+        science: FITS paths or patterns, arrays ``[frame, y, x]``, or :class:`Frames`.
+        reference: Frames of other stars, in the same forms.
+        calibration: A fitted :class:`PSFModel`, which takes the place of FLIP's first stage.
+        method: ``flip-paper`` (the default for JWST with a reference), ``klip`` or ``residual``.
+        star_flux: In the unit of the planet's flux; gives contrasts.
+        angles: The position angle of each frame's +y axis, in degrees: a file, a list, or one number for all.
+        psf: An image of a point source. Fluxes are multiples of it.
+        fwhm_mas: Where there is no PSF, the width of a Gaussian with a peak of one.
+        star_xy: The star's pixel, counting from 0.
+        instrument: A mask such as ``MASK335R``, or the path of an instrument's TOML file.
+        radius_mas: Half the width to which frames are cut. The default is 40 pixels for JWST, and no cut otherwise.
+        rank: KLIP's number of modes. By default injected planets choose it.
+        recipe: A TOML file with FLIP's schedule.
+        out: A folder in which to save the result.
+    """
+    check_destination(out, overwrite=overwrite)
+    if method is not None and method not in METHODS:
+        raise unknown_name("method", str(method), METHODS)
+    check_positive(
+        star_flux=star_flux, fwhm_mas=fwhm_mas, pixel_scale_mas=pixel_scale_mas, radius_mas=radius_mas
+    )
+    check_count(0, seed=seed, rank=rank)
+    star_xy = None if star_xy is None else numbers(star_xy, "star_xy", [2], "the star's x and y")
+    mjd = None if mjd is None else numbers(mjd, "mjd", [1], "one Modified Julian Date")[0]
+    science, reference = expand(science), expand([] if reference is None else reference)
+    expand(science + reference)  # a science file cannot be its own reference
+    options = FrameOptions(angles, pixel_scale_mas, star_xy, mjd, instrument, filter, radius_mas)
+    record = Record("reduce", seed)
+    record.add_inputs([*science, *reference, angles, psf, recipe, instrument])
+
+    with jax.enable_x64(False):
+        with record.timed("read"):
+            frames, library = read_frames(science, reference, options, subtracted=method == "residual")
+        _check_frames(frames, record)
+        method = method or default_method(
+            frames, has_reference=library is not None or calibration is not None
+        )
+        for name, value in {"calibration": calibration, "rank": rank, "recipe": recipe}.items():
+            if value is not None and name not in METHODS[method].options:
+                raise InputError(f"{name} does not apply to the method {method}.")
+        response = _response(frames, psf, fwhm_mas, pixel_scale_mas, record)
+        with record.timed("prepare"):
+            inputs = MethodInputs(frames, library, response.fwhm_mas, calibration, rank, recipe, record)
+            subtraction, frames = METHODS[method].build(inputs)
+        with record.timed("detect"):
+            detection = detect(
+                subtraction,
+                Field(frames, response),
+                seed,
+                star_flux=star_flux,
+                alignment=Instrument.load(frames.instrument).alignment if frames.instrument else Alignment(),
+                throughput_corrected=method != "residual",
+            )
+    record.settings = {"method": method, subtraction.strength_name: detection.strength} | _geometry(
+        frames, library
+    )
+    record.settings |= {"fwhm_mas": response.fwhm_mas, "flux_unit": response.unit, "star_flux": star_flux}
+    _diagnose(detection, subtraction, frames, record)
+    result = Reduction(frames, detection, record)
+    if out is not None:
+        result.save(out, overwrite=overwrite)
+    return result
+
+
+def _check_frames(frames: Frames, record: Record) -> None:
+    if len(frames) > 2 and np.ptp(frames.angle_deg) > 0 and np.abs(frames.angle_deg).max() <= 2 * np.pi:
+        record.warn(
+            "Every angle is within 6.3 of zero. They are read as degrees: convert them if they are radians."
+        )
+    if np.ptp(frames.epoch_mjd) > 30:
+        record.warn(
+            f"The frames span {np.ptp(frames.epoch_mjd):.0f} days, in which a planet may move. Reduce epochs apart."
+        )
+
+
+def _response(
+    frames: Frames, psf: Any, fwhm_mas: float | None, pixel_scale_mas: float | None, record: Record
+) -> AbstractResponse:
+    if frames.instrument:
+        if any(value is not None for value in (psf, fwhm_mas, pixel_scale_mas)):
+            record.warn(
+                "The instrument model gives the PSF, its width and the pixel scale; the ones given are not used."
+            )
+        return optical_response(frames)
+    scale_mas = frames.pixel_scale_mas[0]
+    if psf is not None:
+        response = MeasuredResponse.from_psf(read_psf(psf), frames.shape, scale_mas)
+        if fwhm_mas is not None and not 0.7 < fwhm_mas / response.fwhm_mas < 1.4:
+            record.warn(
+                f"The PSF is {response.fwhm_mas:.0f} mas wide, not {fwhm_mas:g}. Its own width is used."
+            )
+        return response
+    if fwhm_mas is None:
+        raise InputError(
+            "The image of a planet is unknown. Give --psf FILE or --fwhm-mas X, or name an --instrument."
+        )
+    if not 1.5 <= fwhm_mas / scale_mas <= min(frames.shape):
+        raise InputError(
+            f"A FWHM of {fwhm_mas:g} mas is {fwhm_mas / scale_mas:.2g} pixels. Give --fwhm-mas in mas."
+        )
+    return MeasuredResponse.gaussian(fwhm_mas, frames.shape, scale_mas)
+
+
+def _geometry(frames: Frames, library: Frames | None) -> dict[str, Any]:
+    return {
+        "instrument": frames.instrument or None,
+        "band": frames.band,
+        "science_frames": len(frames),
+        "reference_frames": 0 if library is None else len(library),
+        "frame_shape": frames.shape,
+        "star_xy": frames.star_xy.mean(axis=0),
+        "pixel_scale_mas": frames.pixel_scale_mas,
+        "first_and_last_angle_deg": frames.angle_deg[[0, -1]],
+    }
+
+
+def _diagnose(detection: Detection, subtraction: Method, frames: Frames, record: Record) -> None:
+    noise = detection.rescaling
+    record.diagnostics |= {
+        "bad_pixels": int(np.sum(~frames.good)),
+        "snr_scatter_before_rescaling": noise.scatter_before,
+        "snr_scatter_held_out": noise.scatter_held_out,
+        "independent_samples": round(noise.samples),
+        "tail_degrees_of_freedom": noise.tail_dof,
+        "sources_fitted": detection.n_fitted,
+        f"injected_snr_by_{subtraction.strength_name.replace(' ', '_')}": detection.probe_snr,
+    }
+    if not 0.85 <= noise.scatter_held_out <= 1.15:
+        record.warn(
+            f"S/N scatters by {noise.scatter_held_out:.2f}, not 1, in held-out sectors: the noise is lopsided."
+        )
+    if not detection.converged:
+        record.warn(
+            "The fit of the bright sources did not settle, so their fluxes and positions may be biased."
+        )
+    if detection.n_fitted == MAX_BRIGHT:
+        record.warn(
+            f"{MAX_BRIGHT} bright sources were fitted, which is the limit. Is there a disc, or a crowded field?"
+        )

@@ -1,0 +1,76 @@
+"""Figures of one epoch."""
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import AsinhNorm
+from matplotlib.figure import Figure
+
+from diffhci.core.frames import Frames
+from diffhci.core.likelihood_map import LikelihoodMap
+from diffhci.core.limits import LimitCurve
+from diffhci.core.radial import robust_scatter
+from diffhci.report.sky_image import SNR_STYLE, show_sky
+
+
+def images_figure(
+    frames: Frames, residual: np.ndarray, likelihood: LikelihoodMap, marks_mas: np.ndarray
+) -> Figure:
+    figure = Figure(figsize=(13, 4), layout="constrained")
+    first, second, third = figure.subplots(1, 3)
+    unit = " (MJy/sr)" if frames.instrument else ""
+    frame = np.where(frames.good[0], frames.data[0], np.nan)
+    low, high = np.nanquantile(frame, [0.01, 0.9995])
+    first.set(title=f"Frame{unit}", xlabel="x (pixel)", ylabel="y (pixel)", facecolor="0.85")
+    stretch = AsinhNorm((high - low) / 30 or 1, low, high)
+    figure.colorbar(
+        first.imshow(frame, origin="lower", cmap="magma", norm=stretch), shrink=0.85, format="%.3g"
+    )
+
+    shown = np.where(likelihood.seen, residual, np.nan)
+    scatter, reach = robust_scatter(shown[np.isfinite(shown)]), np.nanquantile(np.abs(shown), 0.999)
+    stretch = AsinhNorm(4 * scatter or 1, -reach, reach)
+    figure.colorbar(
+        show_sky(second, shown, likelihood.grid, cmap="RdBu_r", norm=stretch), shrink=0.85, format="%.2g"
+    )
+    second.set_title(f"Residual{unit}")
+
+    figure.colorbar(show_sky(third, likelihood.snr, likelihood.grid, **SNR_STYLE), shrink=0.85, extend="both")
+    third.set_title("S/N")
+    third.scatter(*marks_mas.T, s=260, facecolors="none", edgecolors="black")
+    for rank, mark_mas in enumerate(marks_mas, 1):
+        third.annotate(str(rank), mark_mas, xytext=(8, 8), textcoords="offset points", weight="bold")
+    return figure
+
+
+def contrast_figure(curve: LimitCurve) -> Figure:
+    figure = Figure(figsize=(6.5, 4.2), layout="constrained")
+    _draw_limits(figure.subplots(), curve)
+    return figure
+
+
+def calibration_figure(curve: LimitCurve, likelihood: LikelihoodMap, throughput: np.ndarray) -> Figure:
+    figure = Figure(figsize=(13, 3.4), layout="constrained")
+    first, second, third = figure.subplots(1, 3, width_ratios=(1.5, 1, 1), sharex=True)
+    _draw_limits(first, curve)
+    sep_mas = likelihood.grid.separations_mas()[likelihood.seen]
+    for axes, plane, title in (
+        (second, throughput, "Throughput"),
+        (third, likelihood.rescaling, "Noise rescaled by"),
+    ):
+        values = np.asarray(plane)[likelihood.seen]
+        axes.plot(sep_mas, values, ".", markersize=1.5)
+        axes.set(title=title, xlabel="Separation (mas)", ylim=(0, 1.1 * max(values.max(), 1)))
+        axes.grid(alpha=0.3)
+    return figure
+
+
+def _draw_limits(axes: Axes, curve: LimitCurve) -> None:
+    axes.semilogy(curve.sep_mas, curve.flux_limit)
+    title = f"{curve.threshold_sigma:.2g} sigma, {curve.completeness:.0%} complete"
+    axes.set(title=title, xlabel="Separation (mas)", ylabel=f"Flux limit ({curve.unit})")
+    axes.grid(alpha=0.3, which="both")
+    if (star := curve.star_flux) is not None:
+        contrast = axes.secondary_yaxis(
+            "right", (lambda f: np.divide(f, star), lambda c: np.multiply(c, star))
+        )
+        contrast.set_ylabel("Contrast")

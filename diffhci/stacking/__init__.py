@@ -1,0 +1,1 @@
+"""The search for planets along orbits, through several epochs."""
