@@ -18,51 +18,35 @@ def _number_or_path(text: str) -> float | str:
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = _Parser(
-        prog="diffhci", description="Find planets beside bright stars, and measure their orbits."
-    )
+    parser = _Parser(prog="diffhci", description="Find planets beside bright stars, and measure their orbits.")
     parser.add_argument("--version", action="version", version=importlib.metadata.version("diffhci"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str, default_out: str | None = None) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary, argument_default=argparse.SUPPRESS)
-        sub.add_argument(
-            "--out", metavar="DIR", default=default_out, required=not default_out, help="result folder"
-        )
+        sub.add_argument("--out", metavar="DIR", default=default_out, required=not default_out, help="result folder")
         sub.add_argument("--overwrite", action="store_true", help="replace an earlier result")
         sub.add_argument("--seed", type=int, help="of all random choices (default 0)")
         return sub
 
     command("demo", "simulate JWST visits, and find a planet too faint for any one of them", "diffhci-demo")
-    command("run", "reduce, search and fit every epoch of a system").add_argument(
-        "system", metavar="SYSTEM.toml"
-    )
+    command("run", "reduce, search and fit every epoch of a system").add_argument("system", metavar="SYSTEM.toml")
     _reduce_options(command("reduce", "remove the starlight from one epoch, and map the flux of a planet"))
 
     search = command("search", "look for planets along orbits, through several epochs' maps")
     search.add_argument("maps", nargs="+", metavar="MAP", help="likelihood.fits of each epoch")
     _orbit_options(search, range_required=True)
-    search.add_argument(
-        "--score", metavar="NAME", help="common-flux or free-flux (default: by band and unit)"
-    )
-    search.add_argument(
-        "--nulls", type=int, metavar="N", help="searches of noise, for the false-alarm rate (100)"
-    )
+    search.add_argument("--score", metavar="NAME", help="common-flux or free-flux (default: by band and unit)")
+    search.add_argument("--nulls", type=int, metavar="N", help="searches of noise, for the false-alarm rate (100)")
     search.add_argument("--n-orbits", type=int, metavar="N", help="trial orbits (default: as many as needed)")
 
     fit = command("fit", "sample a planet's orbit and flux together")
     fit.add_argument("maps", nargs="*", default=[], metavar="MAP", help="likelihood.fits of each epoch")
-    fit.add_argument(
-        "--limits", **_FILES, help="contrast.ecsv or limits.fits of epochs with no map and no planet"
-    )
+    fit.add_argument("--limits", **_FILES, help="contrast.ecsv or limits.fits of epochs with no map and no planet")
     _orbit_options(fit, range_required=False)
-    fit.add_argument(
-        "--flux-model", metavar="NAME", help="common-flux or free-flux (default: by band and unit)"
-    )
+    fit.add_argument("--flux-model", metavar="NAME", help="common-flux or free-flux (default: by band and unit)")
     fit.add_argument("--chains", type=int, metavar="N", help="NUTS chains (4)")
-    fit.add_argument(
-        "--draws", type=int, metavar="N", help="per chain, repeated until the chains agree (1000)"
-    )
+    fit.add_argument("--draws", type=int, metavar="N", help="per chain, repeated until the chains agree (1000)")
     return parser
 
 
@@ -72,16 +56,10 @@ _FILES: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "FILE"}
 def _reduce_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("science", nargs="+", metavar="SCIENCE", help="FITS files of the target")
     parser.add_argument("--reference", **_FILES, help="FITS files of other stars")
-    parser.add_argument(
-        "--method", metavar="NAME", help="flip-paper (the default for JWST), klip or residual"
-    )
+    parser.add_argument("--method", metavar="NAME", help="flip-paper (the default for JWST), klip or residual")
     parser.add_argument("--star-flux", type=float, metavar="F", help="in the unit of flux; gives contrasts")
-    parser.add_argument(
-        "--radius-mas", type=float, metavar="X", help="half the width to which frames are cut"
-    )
-    parser.add_argument(
-        "--rank", type=int, metavar="N", help="KLIP modes (default: chosen on injected planets)"
-    )
+    parser.add_argument("--radius-mas", type=float, metavar="X", help="half the width to which frames are cut")
+    parser.add_argument("--rank", type=int, metavar="N", help="KLIP modes (default: chosen on injected planets)")
     parser.add_argument("--recipe", metavar="FILE", help="FLIP's schedule, as TOML")
     lacking = parser.add_argument_group("for what a header lacks")
     lacking.add_argument(
@@ -91,9 +69,7 @@ def _reduce_options(parser: argparse.ArgumentParser) -> None:
         help="position angle of each frame's +y, in degrees; or one number",
     )
     lacking.add_argument("--psf", metavar="FILE", help="image of a point source; fluxes are multiples of it")
-    lacking.add_argument(
-        "--fwhm-mas", type=float, metavar="X", help="width of a Gaussian, where there is no PSF"
-    )
+    lacking.add_argument("--fwhm-mas", type=float, metavar="X", help="width of a Gaussian, where there is no PSF")
     lacking.add_argument("--pixel-scale-mas", type=float, metavar="X")
     lacking.add_argument("--star-xy", type=float, nargs=2, metavar=("X", "Y"), help="counting from 0")
     lacking.add_argument("--mjd", type=float, metavar="D", help="date of the observation")
@@ -106,10 +82,5 @@ def _orbit_options(parser: argparse.ArgumentParser, *, range_required: bool) -> 
     parser.add_argument("--mass-msun", **pair, metavar=("M", "ERR"), help="total mass, and its error")
     parser.add_argument("--parallax-mas", **pair, metavar=("P", "ERR"), help="parallax, and its error")
     parser.add_argument(
-        "--sma-au",
-        type=float,
-        nargs=2,
-        required=range_required,
-        metavar=("LOW", "HIGH"),
-        help="semi-major axes",
+        "--sma-au", type=float, nargs=2, required=range_required, metavar=("LOW", "HIGH"), help="semi-major axes"
     )

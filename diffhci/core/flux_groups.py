@@ -22,13 +22,9 @@ def flux_groups(epochs: Sequence[Any], model: str = "auto") -> tuple[int, ...]:
         raise InputError(f"A common flux needs one band and one unit, but {found}.")
 
     def shares(epoch: Any) -> bool:
-        return model == "common-flux" or (
-            model == "auto" and epoch.throughput_corrected and epoch.unit != "PSF"
-        )
+        return model == "common-flux" or (model == "auto" and epoch.throughput_corrected and epoch.unit != "PSF")
 
-    keys = [
-        label if shares(epoch) else k for k, (label, epoch) in enumerate(zip(labels, epochs, strict=True))
-    ]
+    keys = [label if shares(epoch) else k for k, (label, epoch) in enumerate(zip(labels, epochs, strict=True))]
     order = list(dict.fromkeys(keys))
     return tuple(order.index(key) for key in keys)
 

@@ -40,14 +40,7 @@ class Frames(eqx.Module):
 
     @classmethod
     def from_arrays(
-        cls,
-        data: Any,
-        *,
-        angle_deg: Any,
-        star_xy: Any,
-        sigma: Any = 1.0,
-        epoch_mjd: Any = np.nan,
-        **labels: Any,
+        cls, data: Any, *, angle_deg: Any, star_xy: Any, sigma: Any = 1.0, epoch_mjd: Any = np.nan, **labels: Any
     ) -> Self:
         """Mark pixels bad where ``data`` or ``sigma`` is unusable, and spread single values over the frames."""
         data, sigma = np.asarray(data, np.float32), np.asarray(sigma, np.float32)
@@ -97,9 +90,7 @@ class Frames(eqx.Module):
 
     def separations_mas(self) -> Float[np.ndarray, "y x"]:
         """Each pixel's distance from the star's mean position."""
-        offsets = offset_from_pixel(
-            pixel_positions(self.shape), self.star_xy.mean(0), np.array(self.pixel_scale_mas)
-        )
+        offsets = offset_from_pixel(pixel_positions(self.shape), self.star_xy.mean(0), np.array(self.pixel_scale_mas))
         return np.linalg.norm(offsets, axis=-1)
 
     def check_matches(self, other: Self) -> None:
@@ -120,9 +111,7 @@ class Frames(eqx.Module):
         def cut(cube: np.ndarray, outside: float) -> np.ndarray:
             return np.where(inside, cube.take(rows, 1, mode="clip").take(columns, 2, mode="clip"), outside)
 
-        return self.replace(
-            data=cut(self.data, 0), sigma=cut(self.sigma, np.inf), star_xy=self.star_xy - corner
-        )
+        return self.replace(data=cut(self.data, 0), sigma=cut(self.sigma, np.inf), star_xy=self.star_xy - corner)
 
     def masked(self, bad: np.ndarray) -> Self:
         return self.replace(data=np.where(bad, 0, self.data), sigma=np.where(bad, np.inf, self.sigma))

@@ -130,9 +130,7 @@ class LikelihoodMap:
         """S/N, log sigma, log degrees of freedom and the highest S/N nearby, between the pixels."""
         log_sigma = np.log(np.where(self.seen, self.sigma, np.nan))
         filled, xy = fill_from_nearest(self.snr), pixel_positions(self.grid.shape)
-        between = [
-            resample(filled, xy + np.array(step) / 3) for step in itertools.product((-1, 0, 1), repeat=2)
-        ]
+        between = [resample(filled, xy + np.array(step) / 3) for step in itertools.product((-1, 0, 1), repeat=2)]
         width = 2 * round(1.5 * self.fwhm_mas / self.grid.pixel_scale_mas) + 1
         peak = np.maximum(ndimage.maximum_filter(np.max(between, axis=0), width), 0)
         planes = [self.snr, log_sigma, np.log(self.degrees_of_freedom), peak]

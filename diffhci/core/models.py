@@ -28,9 +28,7 @@ def read_model(path: Path) -> dict[str, Any]:
         return model
     name = model.pop("extends")
     beside = path.parent / name
-    return _merged(
-        read_model(beside if beside.is_file() and not beside.samefile(path) else MODELS / name), model
-    )
+    return _merged(read_model(beside if beside.is_file() and not beside.samefile(path) else MODELS / name), model)
 
 
 def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

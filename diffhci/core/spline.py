@@ -76,9 +76,7 @@ class SkySurface(eqx.Module):
         xy = jnp.clip(xy, 1, jnp.array([columns - 3, rows - 3]))
         corner = jnp.floor(xy).astype(int) - 1
         along_x, along_y = cubic_kernel((xy - corner)[:, None] - jnp.arange(4))
-        patch = jax.lax.dynamic_slice(
-            jnp.asarray(self.coefficients), (corner[1], corner[0], 0), (4, 4, planes)
-        )
+        patch = jax.lax.dynamic_slice(jnp.asarray(self.coefficients), (corner[1], corner[0], 0), (4, 4, planes))
         values = jnp.sum(patch * (along_y[:, None] * along_x)[..., None], axis=(0, 1))
         # The smoothed mask is 5/9 or less on any unseen pixel, and 5/6 on the last pixel of a straight edge.
         ramp = jnp.clip((values[-1] - 0.56) / (5 / 6 - 0.56), 0, 1)

@@ -61,11 +61,7 @@ def list_candidates(
 
 
 def _describe(
-    likelihood: LikelihoodMap,
-    offset_mas: np.ndarray,
-    flux: float,
-    matched: MatchedFilter,
-    trials: FieldTrials,
+    likelihood: LikelihoodMap, offset_mas: np.ndarray, flux: float, matched: MatchedFilter, trials: FieldTrials
 ) -> Candidate:
     sigma, dof = likelihood.sigma_at(offset_mas), likelihood.at(likelihood.degrees_of_freedom, offset_mas)
     sep_mas, pa_deg = polar_from_offset(offset_mas)

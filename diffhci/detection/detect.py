@@ -56,9 +56,7 @@ class _Tuned:
         def filter_at(strength: int) -> MatchedFilter:
             residual = np.asarray(residuals(strength))
             if not np.any(np.abs(residual) > 1e-6 * np.abs(data)):
-                raise InputError(
-                    "Nothing is left after subtraction, not even noise. Is a frame its own reference?"
-                )
+                raise InputError("Nothing is left after subtraction, not even noise. Is a frame its own reference?")
             return MatchedFilter(field, pixel_weights(field, data, residual))
 
         residuals, strengths = method(data), method.strengths
@@ -98,9 +96,7 @@ class _Tuned:
             scatter = self.scatter(snr)
             standing_out = snr / scatter / np.hypot(1, self.doubt(sources, scatter))
             for source in sources:
-                near = (
-                    np.linalg.norm(field.grid.offsets_mas() - source[1:], axis=-1) < field.response.fwhm_mas
-                )
+                near = np.linalg.norm(field.grid.offsets_mas() - source[1:], axis=-1) < field.response.fwhm_mas
                 standing_out[near] = np.nan
             if len(sources) == MAX_BRIGHT or not np.nanmax(standing_out) > _BRIGHT_SNR:
                 return sources, converged

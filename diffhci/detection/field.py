@@ -75,18 +75,13 @@ class Field:
         """The sum over frames of each frame times the bank's template, for every sky position."""
         rows, columns = self.frames.shape
         half_y, half_x = (size // 2 for size in bank.kernels.shape[1:])
-        size = [
-            fft.next_fast_len(max(n + h, 2 * h + 1), real=True)
-            for n, h in ((rows, half_y), (columns, half_x))
-        ]
+        size = [fft.next_fast_len(max(n + h, 2 * h + 1), real=True) for n, h in ((rows, half_y), (columns, half_x))]
         spectra = fft.rfft2(bank.kernels[:, ::-1, ::-1], size)
         total = np.zeros(self.grid.shape)
         for k, (image, (star_x, star_y)) in enumerate(zip(cube, self.frames.star_xy, strict=True)):
             products = fft.irfft2(spectra * fft.rfft2(np.asarray(image, float), size), size)
             weights = bank.weights(np.arange(columns) - star_x, np.arange(rows) - star_y)
-            total += self.to_sky(
-                np.sum(weights * products[:, half_y:, half_x:][:, :rows, :columns], axis=0), k
-            )
+            total += self.to_sky(np.sum(weights * products[:, half_y:, half_x:][:, :rows, :columns], axis=0), k)
         return total
 
     @functools.cached_property
@@ -123,9 +118,7 @@ class HighPass(eqx.Module):
 
     @classmethod
     def gaussian(cls, shape: tuple[int, int], sigma_px: float) -> "HighPass":
-        blurs = (
-            ndimage.gaussian_filter1d(np.eye(n, dtype=np.float32), sigma_px, axis=0) for n in shape[::-1]
-        )
+        blurs = (ndimage.gaussian_filter1d(np.eye(n, dtype=np.float32), sigma_px, axis=0) for n in shape[::-1])
         return cls(*blurs)
 
     def __call__(self, cube: Any) -> Any:

@@ -44,6 +44,6 @@ class MatchedFilter:
 
 
 @eqx.filter_jit
-def _with_derivatives(response: AbstractResponse, frames: Frames, offset_mas: Array) -> Array:
+def _with_derivatives(response: AbstractResponse, frames: Frames, offset_mas: np.ndarray) -> Array:
     image, slope = jax.linearize(lambda offset: source_frames(response, frames, offset), offset_mas)
     return jnp.concatenate([image[None], jax.lax.map(slope, jnp.eye(2, dtype=offset_mas.dtype))])

@@ -65,9 +65,7 @@ def rescale(snr: np.ndarray, grid: SkyGrid, fwhm_mas: float, sources_mas: np.nda
     held_out = []
     for k in range(_SECTORS):
         others = empty & (sector != k)
-        variance = _ring_sum(power * others, sep, _WINDOW_FWHM) / np.maximum(
-            _ring_sum(others, sep, _WINDOW_FWHM), 1e-9
-        )
+        variance = _ring_sum(power * others, sep, _WINDOW_FWHM) / np.maximum(_ring_sum(others, sep, _WINDOW_FWHM), 1e-9)
         held_out.append((power / np.maximum(variance, 1e-30))[empty & (sector == k)])
     scatters = (math.sqrt(np.mean(values)) for values in (power[empty], np.concatenate(held_out)))
     return Rescaling(factor, dof, tail_dof, next(scatters), next(scatters), float(empty.sum() / area_px))
@@ -97,9 +95,7 @@ def _nearby_sums(power: np.ndarray, empty: np.ndarray, sep: np.ndarray, radius_p
     """The parts of the ring sums of power, weight and squared weight that lie within ``radius_px``."""
     reach, (rows, columns) = int(radius_px), sep.shape
     stride = 1 + reach // 10  # a finely sampled map needs only some of its pixels
-    padded = np.pad(
-        np.stack([power, empty, sep]).astype(np.float32), ((0, 0), (reach, reach), (reach, reach))
-    )
+    padded = np.pad(np.stack([power, empty, sep]).astype(np.float32), ((0, 0), (reach, reach), (reach, reach)))
     here, sums = sep.astype(np.float32), np.zeros((3, rows, columns), np.float32)
     steps = stride * np.arange(-(reach // stride), reach // stride + 1)
     for dy, dx in ((dy, dx) for dy in steps for dx in steps if math.hypot(dy, dx) <= radius_px):
@@ -114,8 +110,6 @@ def _correlation_area(snr: np.ndarray, fwhm_px: float) -> float:
     known = np.isfinite(snr)
     reach = min(int(2.5 * fwhm_px), min(snr.shape) // 2)
     lags = tuple(slice(size - 1 - reach, size + reach) for size in snr.shape)
-    products, pairs = (
-        signal.correlate(image, image)[lags] for image in (np.where(known, snr, 0), known * 1.0)
-    )
+    products, pairs = (signal.correlate(image, image)[lags] for image in (np.where(known, snr, 0), known * 1.0))
     covariance = products / np.maximum(pairs, 1)
     return float(np.sum((covariance / covariance[reach, reach]) ** 2))

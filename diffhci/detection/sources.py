@@ -29,9 +29,7 @@ def without_sources(field: Field, sources: Sources) -> np.ndarray:
 def peak_offset(snr: np.ndarray, field: Field, index: int) -> np.ndarray:
     """The sky offset of the maximum within a pixel of the flat ``index``, to a twentieth of a pixel."""
     steps = np.linspace(-1, 1, 41) * field.grid.pixel_scale_mas
-    trials = field.grid.offsets_mas().reshape(-1, 2)[index] + np.stack(np.meshgrid(steps, steps), -1).reshape(
-        -1, 2
-    )
+    trials = field.grid.offsets_mas().reshape(-1, 2)[index] + np.stack(np.meshgrid(steps, steps), -1).reshape(-1, 2)
     xy = field.grid.pixel(trials)
     inside = resample(np.isfinite(snr) * 1.0, xy, order=0) > 0
     return trials[np.argmax(np.where(inside, resample(fill_from_nearest(snr), xy), -np.inf))]
@@ -63,9 +61,7 @@ def fit_sources(
         left = np.linalg.solve(gram * np.outer(sigma, sigma) + 1e-3 * np.eye(sigma.size), projected * sigma)
         if previous is not None:
             step, drop = previous[0], previous[1] - left
-            inverse_gain += np.outer(step - inverse_gain @ drop, step @ inverse_gain) / (
-                step @ inverse_gain @ drop
-            )
+            inverse_gain += np.outer(step - inverse_gain @ drop, step @ inverse_gain) / (step @ inverse_gain @ drop)
             u, gains, v = np.linalg.svd(inverse_gain)
             inverse_gain = u * np.clip(gains, 0.7, 10) @ v  # a noisy secant must not throw a source away
         snr = np.abs(sources[:, 0]) / sigma[::3]

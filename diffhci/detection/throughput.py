@@ -25,56 +25,49 @@ _GOLDEN_ANGLE_DEG = 137.508
 _AZIMUTHS = 12
 _PROBE_SNR = 6.0  # before losses, which leaves a probe near the detection threshold
 _PROBES_PER_RUN = 12
-_INJECTION_RUNS = 3
+_INJECTION_RUNS = 4
+_CURVE_STIFFNESS = (0.0, 1.0, 4.0)  # probes scatter by 0.2; slope and curvature are expected within 0.2 and 0.1
 
 
 class Probes:
     """Faint planets on a spiral through the field, injected together and measured together."""
 
-    def __init__(self, matched: MatchedFilter, residual: Any, count: int, rng: np.random.Generator) -> None:
-        field = matched.field
-        seen = np.isfinite(matched.a)
+    def __init__(self, matched: MatchedFilter, residual: Any, rng: np.random.Generator) -> None:
+        field, seen, steps = matched.field, np.isfinite(matched.a), np.arange(_PROBES_PER_RUN)
         seen_mas = field.grid.separations_mas()[seen]
         inner, outer = seen_mas.min() + field.response.fwhm_mas / 3, seen_mas.max()
-        sep_mas = inner * (outer / inner) ** ((np.arange(count) + rng.uniform(size=count)) / count)
-        offsets = offset_from_polar(sep_mas, rng.uniform(0, 360) + _GOLDEN_ANGLE_DEG * np.arange(count))
-        self.matched = matched
+        sep_mas = inner * (outer / inner) ** ((steps + rng.uniform(size=steps.size)) / steps.size)
+        offsets = offset_from_polar(sep_mas, rng.uniform(0, 360) + _GOLDEN_ANGLE_DEG * steps)
+        self._matched = matched
         self.offsets_mas = offsets[resample(seen * 1.0, field.grid.pixel(offsets), order=0) > 0]
         self.fluxes = _PROBE_SNR * self.flux_noise(residual)
+        images = [field.planets(*one) for one in zip(self.offsets_mas[:, None], self.fluxes[:, None], strict=True)]
+        self.light = sum(images)
+        self._templates = [field.high_pass(image) for image in images]
+        self._overlap = np.stack([self._measure(image) for image in images], axis=1)
 
     def flux_noise(self, residual: Any) -> np.ndarray:
         """The scatter of ``b / a`` at each probe's separation."""
-        matched, field = self.matched, self.matched.field
+        matched, field = self._matched, self._matched.field
         scatter = radial_scatter(matched.snr(residual), field.grid.separations_mas(), field.response.fwhm_mas)
         noise = fill_from_nearest(scatter / np.sqrt(matched.a))
         return resample(noise, field.grid.pixel(self.offsets_mas), order=1)
 
-    def inject(self, data: np.ndarray) -> np.ndarray:
-        field = self.matched.field
-        images = np.stack(
-            [field.planets([offset], [f]) for offset, f in zip(self.offsets_mas, self.fluxes, strict=True)]
-        )
-        self._templates = field.high_pass(images).reshape(len(images), -1)
-        self._gram = np.stack(
-            [self._templates @ self.matched.weigh(image).ravel() for image in images], axis=1
-        )
-        return data + images.sum(axis=0)
-
     def surviving(self, change: Any) -> np.ndarray:
         """The fraction of each probe in the change that they made to the residual."""
-        return np.linalg.solve(self._gram, self._templates @ self.matched.weigh(change).ravel())
+        return np.linalg.lstsq(self._overlap, self._measure(change))[0]
+
+    def _measure(self, frames: Any) -> np.ndarray:
+        weighted = self._matched.weigh(frames)
+        return np.array([np.vdot(template, weighted) for template in self._templates], float)
 
 
 def track_probes(
-    method: Method,
-    data: np.ndarray,
-    residuals: Callable[[int], Any],
-    matched: MatchedFilter,
-    rng: np.random.Generator,
+    method: Method, data: np.ndarray, residuals: Callable[[int], Any], matched: MatchedFilter, rng: np.random.Generator
 ) -> dict[int, float]:
     """The geometric mean S/N of injected planets at each strength, until it is clearly past its peak."""
-    probes = Probes(matched, residuals(method.strengths[len(method.strengths) // 2]), _PROBES_PER_RUN, rng)
-    with_probes = method(probes.inject(data))
+    probes = Probes(matched, residuals(method.strengths[len(method.strengths) // 2]), rng)
+    with_probes = method(data + probes.light)
     snr: dict[int, float] = {}
     for strength in track(method.strengths, f"Choosing the {method.strength_name}"):
         residual = residuals(strength)
@@ -86,17 +79,13 @@ def track_probes(
 
 
 def injected_throughput(
-    subtract: Callable[[Any], Any],
-    data: np.ndarray,
-    residual: Any,
-    matched: MatchedFilter,
-    rng: np.random.Generator,
+    subtract: Callable[[Any], Any], data: np.ndarray, residual: Any, matched: MatchedFilter, rng: np.random.Generator
 ) -> np.ndarray:
     """A smooth radial curve through finite injections, for subtractions that cannot be differentiated."""
     sep_mas, kept = [], []
     for _ in track(range(_INJECTION_RUNS), "Measuring throughput"):
-        probes = Probes(matched, residual, _PROBES_PER_RUN, rng)
-        kept.append(probes.surviving(subtract(probes.inject(data)) - residual))
+        probes = Probes(matched, residual, rng)
+        kept.append(probes.surviving(subtract(data + probes.light) - residual))
         sep_mas.append(np.linalg.norm(probes.offsets_mas, axis=-1))
     log_sep = np.log(np.concatenate(sep_mas))
     curve = np.polynomial.Polynomial.fit(log_sep, np.concatenate(kept), 2)
@@ -112,9 +101,11 @@ def linear_throughput(subtract: Callable[[Any], Any], data: np.ndarray, matched:
     field = matched.field
     sep_mas, pa_deg = _ring_radii(field), np.arange(_AZIMUTHS) * 360 / _AZIMUTHS
     _, derivative = jax.linearize(subtract, jnp.asarray(data))
-    fixed = jax.device_put((field.response, field.frames, field.high_pass, matched.weights))
+    response, frames, high_pass, weights = jax.device_put(
+        (field.response, field.frames, field.high_pass, matched.weights)
+    )
     rings = [
-        _ring_throughput(derivative, *fixed, offset_from_polar(sep, pa_deg))
+        _ring_throughput(derivative, response, frames, high_pass, weights, offset_from_polar(sep, pa_deg))
         for sep in track(sep_mas, "Forward modelling")
     ]
     polar = fill_from_nearest(np.array(rings, float))
@@ -132,12 +123,7 @@ def _ring_radii(field: Field) -> np.ndarray:
 
 @eqx.filter_jit
 def _ring_throughput(
-    derivative: Any,
-    response: AbstractResponse,
-    frames: Frames,
-    high_pass: HighPass,
-    weights: Array,
-    offsets_mas: Array,
+    derivative: Any, response: AbstractResponse, frames: Frames, high_pass: HighPass, weights: Array, offsets_mas: Array
 ) -> Array:
     def kept(offset_mas: Array) -> Array:
         image = source_frames(response, frames, offset_mas)

@@ -35,9 +35,7 @@ def pixel_weights(field: Field, data: np.ndarray, residual: np.ndarray) -> np.nd
     images = [starlight, np.maximum(error, ndimage.median_filter(error, 3))]
     if len(frames) >= _FRAMES_FOR_LOCAL_SCATTER:
         images.append(ndimage.gaussian_filter(np.sum(scaled**2, axis=0) / counts, field.fwhm_px))
-    relative = [
-        np.log(np.clip(image / radial_scatter(image, sep_mas, fwhm_mas), 0.05, 50)) for image in images
-    ]
+    relative = [np.log(np.clip(image / radial_scatter(image, sep_mas, fwhm_mas), 0.05, 50)) for image in images]
     features = np.stack([np.ones(sep_mas.shape), *relative], axis=-1)
 
     usable = np.flatnonzero(scaled)
@@ -50,9 +48,7 @@ def _spikes(field: Field, residual: np.ndarray) -> np.ndarray:
     """Hot pixels and cosmic rays: significant, and far sharper than the PSF lets any source be."""
     frames = field.frames
     neighbour_share = math.exp(-4 * math.log(2) / field.fwhm_px**2)
-    limit = _SPIKE_SIGMA * radial_scatter(
-        frames.good * residual, frames.separations_mas(), field.response.fwhm_mas
-    )
+    limit = _SPIKE_SIGMA * radial_scatter(frames.good * residual, frames.separations_mas(), field.response.fwhm_mas)
     spikes = frames.good & (np.abs(residual) > limit)
     k, y, x = np.nonzero(spikes)
     around = [

@@ -55,9 +55,9 @@ _lyot_fields = eqx.filter_jit(PSFModel.lyot_fields)
 def _run(
     model: PSFModel,
     state: optax.OptState,
-    rates: dict[str, Array],
-    span: Array,
-    steps: Array,
+    rates: dict[str, np.float32],
+    span: np.ndarray,
+    steps: np.float32,
     fields: Array | None,
     data: Array,
     good: Array,

@@ -48,9 +48,7 @@ class PaperFlip:
         self.strengths = sorted(self._last.stops or [self._last.steps])
         self._good = science.good[:, None]
         models = [calibration.matched_to(science[k]) for k in range(len(science))]
-        settled = [
-            _settle(model, self._settling, science[k].data, science[k].good) for k, model in enumerate(models)
-        ]
+        settled = [_settle(model, self._settling, science[k].data, science[k].good) for k, model in enumerate(models)]
         self.star_offsets_px = np.concatenate([model.position for model in settled])
         self._starts = [
             model.replace(pixel_response=_shared_response(fitted, science[k]) * model.pixel_response)

@@ -41,9 +41,7 @@ class Recipe:
     def load(cls, path: Path = PAPER_RECIPE) -> Self:
         tables = read_model(path)
         try:
-            return cls(
-                *(tuple(Stage(**stage) for stage in tables[part]) for part in ("reference", "science"))
-            )
+            return cls(*(tuple(Stage(**stage) for stage in tables[part]) for part in ("reference", "science")))
         except (KeyError, TypeError) as error:
             raise InputError(
                 f"{path} needs [[reference]] and [[science]] stages, each with name, steps and rates: {error}"

@@ -24,11 +24,7 @@ _LENGTH_SIGMA = 0.12
 
 
 def to_orbit(
-    coordinates: Float[Array, "7"],
-    anchor_mjd: float,
-    mtot_msun: Any,
-    parallax_mas: Any,
-    ecc_range: tuple[Any, Any],
+    coordinates: Float[Array, "7"], anchor_mjd: float, mtot_msun: Any, parallax_mas: Any, ecc_range: tuple[Any, Any]
 ) -> tuple[Orbit, Array]:
     """The orbit, and the log density of the coordinates, up to a constant.
 

@@ -19,9 +19,7 @@ def folded(draws: Mapping[str, np.ndarray], orbit_names: Iterable[str]) -> dict[
         result[node], result[argument] = draws[node] + flip, draws[argument] + flip
         for element in ("aop_deg", "tau"):
             values, period = result[site(name, element)], TURNS[element]
-            result[site(name, element)] = values + period * np.round(
-                (_circular_mean(values, period) - values) / period
-            )
+            result[site(name, element)] = values + period * np.round((_circular_mean(values, period) - values) / period)
     return result
 
 

@@ -24,13 +24,9 @@ def flux_scales(
 
     ``found`` is, for each map, the size of the flux and error along the starting track.
     """
-    typical = [5 * np.median(m.sigma[m.seen]) for m in maps] + [
-        np.nanmedian(limit.flux_limit) for limit in limits
-    ]
+    typical = [5 * np.median(m.sigma[m.seen]) for m in maps] + [np.nanmedian(limit.flux_limit) for limit in limits]
     sizes = np.fmax(typical, np.pad(found, (0, len(limits))))
-    return _FLUX_PRIOR_WIDTH * np.array(
-        [sizes[np.equal(groups, group)].max() for group in range(max(groups) + 1)]
-    )
+    return _FLUX_PRIOR_WIDTH * np.array([sizes[np.equal(groups, group)].max() for group in range(max(groups) + 1)])
 
 
 def planet_model(
@@ -44,7 +40,7 @@ def planet_model(
 
     Each map's star position, north and scale are sampled where they are uncertain.
     """
-    dates_mjd = np.array([epoch.date() for epoch in [*maps, *limits]])
+    dates_mjd = np.array([m.date() for m in maps] + [limit.date() for limit in limits])
     surfaces = SkySurface.stack([m.surface for m in maps]) if maps else None
     ties = np.array([[m.alignment.star_mas, m.alignment.north_deg, m.alignment.scale] for m in maps])
 
@@ -54,7 +50,7 @@ def planet_model(
     def model() -> None:
         offsets_mas = sample_orbit("", **orbit_priors).offset_mas(dates_mjd)
         fluxes = jnp.atleast_1d(numpyro.sample("flux", flux_prior))[np.array(groups)]
-        if maps:
+        if surfaces is not None:
             errors = jnp.zeros((len(maps), 4))
             if ties.any():
                 errors = numpyro.sample("_alignment", dist.Normal(errors).to_event(2))

@@ -20,9 +20,7 @@ type Draws = dict[str, np.ndarray]
 """Arrays shaped ``[chain, draw, ...]``."""
 
 
-def rounds(
-    target: Target, *, n_chains: int, n_warmup: int, n_draws: int, seed: int
-) -> Iterator[tuple[Draws, Draws]]:
+def rounds(target: Target, *, n_chains: int, n_warmup: int, n_draws: int, seed: int) -> Iterator[tuple[Draws, Draws]]:
     """After each further ``n_draws`` per chain: all the variables so far, and the sampler's statistics.
 
     Chains run in threads, which needs no change to JAX's device settings.
@@ -33,20 +31,14 @@ def rounds(
     @jax.jit
     def start(point: Array, key: Array) -> Any:
         settings = {"dense_mass": True, "target_accept_prob": 0.9, "step_size": 0.01}
-        return init_kernel(
-            point, warmup_calls * STEPS_PER_CALL, rng_key=key, trajectory_length=None, **settings
-        )
+        return init_kernel(point, warmup_calls * STEPS_PER_CALL, rng_key=key, trajectory_length=None, **settings)
 
     @jax.jit
     def advance(state: Any) -> tuple[Any, tuple[Array, Array, dict[str, Array]]]:
         def step(state: Any, _: None) -> tuple[Any, Any]:
             state = sample_kernel(state)
             stats = {"diverging": state.diverging, "energy": state.energy, "n_steps": state.num_steps}
-            return state, (
-                state.z,
-                jax.random.fold_in(state.rng_key, 0),
-                stats | {"lp": -state.potential_energy},
-            )
+            return state, (state.z, jax.random.fold_in(state.rng_key, 0), stats | {"lp": -state.potential_energy})
 
         return jax.lax.scan(step, state, length=STEPS_PER_CALL)
 
@@ -78,7 +70,6 @@ def _within_bounds(history: list[list[Any]]) -> tuple[Draws, Draws]:
     chains = [jax.tree.map(lambda *parts: np.concatenate(parts), *calls) for calls in history]
     count = min(inside.sum() for _, inside, _ in chains)
     kept = [
-        jax.tree.map(lambda x, inside=inside: x[inside][:count], (values, stats))
-        for values, inside, stats in chains
+        jax.tree.map(lambda x, inside=inside: x[inside][:count], (values, stats)) for values, inside, stats in chains
     ]
     return jax.tree.map(lambda *parts: np.stack(parts), *kept)

@@ -90,9 +90,7 @@ def sample_orbit(
 
 
 def can_anchor(priors: Mapping[str, Any]) -> bool:
-    return all(
-        priors[element] is None or isinstance(priors[element], dist.Distribution) for element in ELEMENTS[:6]
-    )
+    return all(priors[element] is None or isinstance(priors[element], dist.Distribution) for element in ELEMENTS[:6])
 
 
 def support(prior: dist.Distribution) -> tuple[Any, Any]:

@@ -34,11 +34,7 @@ class Target:
     """The posterior in unconstrained coordinates. Use it with float64 on."""
 
     def __init__(
-        self,
-        model: Callable[[], Any],
-        priors: Mapping[str, Any],
-        tracks: Mapping[str, Track],
-        dates_mjd: np.ndarray,
+        self, model: Callable[[], Any], priors: Mapping[str, Any], tracks: Mapping[str, Track], dates_mjd: np.ndarray
     ) -> None:
         """``tracks`` gives the starting track of each orbit that has one, through maps of these dates."""
         self._user_model, self._priors, self._tracks = model, priors, tracks
@@ -61,9 +57,7 @@ class Target:
         for name, track in self._tracks.items():
             scores, peaks = track.rivals
             chosen = np.argmax(scores**2 / 2 + rng.gumbel(size=(n_chains, len(scores))), axis=1)
-            orbits[name] = jax.tree.map(
-                lambda element, chosen=chosen: element[chosen].repeat(_TRIES_PER_CHAIN), peaks
-            )
+            orbits[name] = jax.tree.map(lambda element, chosen=chosen: element[chosen].repeat(_TRIES_PER_CHAIN), peaks)
 
         def attempt(orbits: dict[str, Orbit], key: Array) -> tuple[Array, Array]:
             point = ravel_pytree(self._draw(orbits, key))[0]
@@ -81,15 +75,11 @@ class Target:
         given: dict[str, Array] = {}
         for name, orbit in orbits.items():
             flip = 180.0 * jax.random.bernoulli(key)  # a prior on the node may allow only one mirror image
-            orbit = Orbit(
-                **vars(orbit) | {"aop_deg": orbit.aop_deg + flip, "pan_deg": orbit.pan_deg + flip}
-            ).wrapped()
+            orbit = Orbit(**vars(orbit) | {"aop_deg": orbit.aop_deg + flip, "pan_deg": orbit.pan_deg + flip}).wrapped()
             given |= _site_values(name, orbit)
             if name in self._anchors_mjd:
                 limits = ecc_range(self._priors[name]["ecc"])
-                given[f"_{site(name, 'anchored')}"] = anchored.from_orbit(
-                    orbit, self._anchors_mjd[name], limits
-                )
+                given[f"_{site(name, 'anchored')}"] = anchored.from_orbit(orbit, self._anchors_mjd[name], limits)
         trace = handlers.trace(handlers.substitute(handlers.seed(self._model, key), given)).get_trace()
         latent = {label: s for label, s in trace.items() if s["type"] == "sample" and not s["is_observed"]}
         free = {label: dist.biject_to(s["fn"].support).inv(s["value"]) for label, s in latent.items()}
@@ -106,9 +96,7 @@ class Target:
             pair = jnp.stack([point, ravel_pytree(parts | {label: anchored.mirror(parts[label])})[0]])
             point = pair[jax.random.categorical(jax.random.fold_in(key, k), -jax.vmap(self.potential)(pair))]
         values = constrain_fn(self._model, (), {}, self._unravel(point), return_deterministic=True)
-        inside = jnp.all(
-            jnp.array([True, *(values[f"_{site(name, 'inside')}"] for name in self._anchors_mjd)])
-        )
+        inside = jnp.all(jnp.array([True, *(values[f"_{site(name, 'inside')}"] for name in self._anchors_mjd)]))
         return {label: value for label, value in values.items() if not label.startswith("_")}, inside
 
 

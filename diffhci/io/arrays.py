@@ -20,13 +20,9 @@ def read_angles(angles: Any) -> np.ndarray:
     name = angles if from_file else "The list of angles"
     values = _read_array(angles) if from_file else units.Quantity(angles, units.deg).value
     if sum(size > 1 for size in np.shape(values)) > 1:
-        raise InputError(
-            f"{name} has shape {values.shape}, but one angle per frame is expected, with decimal points."
-        )
+        raise InputError(f"{name} has shape {values.shape}, but one angle per frame is expected, with decimal points.")
     if not np.isfinite(values).all():
-        raise InputError(
-            f"{name} has a missing or infinite value at place {np.argmin(np.isfinite(values)) + 1}."
-        )
+        raise InputError(f"{name} has a missing or infinite value at place {np.argmin(np.isfinite(values)) + 1}.")
     return np.ravel(values) if from_file or np.ndim(values) else np.asarray(values)
 
 
@@ -35,9 +31,7 @@ def read_psf(psf: Any) -> np.ndarray:
     image = np.squeeze(_read_array(psf) if from_file else np.asarray(psf, float))
     if image.ndim != 2 or min(image.shape) < 5:
         name = psf if from_file else "The PSF"
-        raise InputError(
-            f"{name} has shape {image.shape}, but one PSF image (y, x) of 5 pixels or more is expected."
-        )
+        raise InputError(f"{name} has shape {image.shape}, but one PSF image (y, x) of 5 pixels or more is expected.")
     return image
 
 

@@ -31,9 +31,7 @@ def expand(inputs: Any, folder: Path = Path()) -> list[Any]:
             expanded += [folder / match for match in matches]
         else:
             expanded.append(existing_file(folder / item))
-    for file, count in collections.Counter(
-        item.resolve() for item in expanded if isinstance(item, Path)
-    ).items():
+    for file, count in collections.Counter(item.resolve() for item in expanded if isinstance(item, Path)).items():
         if count > 1:
             raise InputError(f"{file} is given twice, and would count as two observations.")
     return expanded
@@ -51,8 +49,7 @@ class Exposure:
     def number(self, *keys: str) -> float | None:
         """The first of these keywords that the header has."""
         return next(
-            (header_number(self.header, key, self.name) for key in keys if self.header.get(key) is not None),
-            None,
+            (header_number(self.header, key, self.name) for key in keys if self.header.get(key) is not None), None
         )
 
     def position(self, *pairs: tuple[str, str]) -> np.ndarray | None:
@@ -93,9 +90,7 @@ def read_exposure(item: Any, label: str) -> Exposure:
             if name in hdus and hdus[name].shape:
                 extras[name] = read_values(hdus[name], item, dtype)
                 if extras[name].shape != data.shape:
-                    raise InputError(
-                        f"{item}: {name} has shape {extras[name].shape}, but the data have {data.shape}."
-                    )
+                    raise InputError(f"{item}: {name} has shape {extras[name].shape}, but the data have {data.shape}.")
         header = hdu.header + hdus[0].header
     if "DQ" in extras:
         data[extras["DQ"] & _DO_NOT_USE > 0] = np.nan

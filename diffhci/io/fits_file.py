@@ -20,9 +20,7 @@ MAX_VALUES = 2**28
 
 def existing_file(path: PathLike) -> Path:
     if not Path(path).is_file():
-        raise InputError(
-            f"{path} is a folder, not a file." if Path(path).is_dir() else f"No such file: {path}"
-        )
+        raise InputError(f"{path} is a folder, not a file." if Path(path).is_dir() else f"No such file: {path}")
     return Path(path)
 
 
@@ -52,9 +50,7 @@ def read_values(hdu: Any, path: PathLike, dtype: type = float) -> np.ndarray:
     if not hdu.is_image or not hdu.shape:
         raise InputError(f"{path}: extension {hdu.name} holds no image.")
     if math.prod(hdu.shape) > MAX_VALUES:
-        raise InputError(
-            f"{path} has shape {hdu.shape}, past the limit of {MAX_VALUES:,} values. Crop or bin it."
-        )
+        raise InputError(f"{path} has shape {hdu.shape}, past the limit of {MAX_VALUES:,} values. Crop or bin it.")
     try:
         return np.array(hdu.data, dtype=dtype)
     except (TypeError, ValueError) as error:

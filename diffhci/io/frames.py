@@ -41,17 +41,13 @@ def read_frames(
     headers = {str(item): primary_header(item) for item in (*science, *reference) if isinstance(item, Path)}
     jwst.check_one_target({str(item): headers[str(item)] for item in science if isinstance(item, Path)})
     instrument = "" if subtracted else jwst.choose_instrument(options.instrument, headers, ready)
-    bands = itertools.chain(
-        (str(h["FILTER"]) for h in headers.values() if "FILTER" in h), (f.band for f in ready)
-    )
+    bands = itertools.chain((str(h["FILTER"]) for h in headers.values() if "FILTER" in h), (f.band for f in ready))
     options = dataclasses.replace(options, instrument=instrument, filter=options.filter or next(bands, ""))
 
     stacks = _read_science(science, options, subtracted)
     frames = Frames.concatenate(stacks)
     references = [
-        item
-        if isinstance(item, Frames)
-        else _place(read_exposure(item, "The reference array"), 0.0, options, frames)
+        item if isinstance(item, Frames) else _place(read_exposure(item, "The reference array"), 0.0, options, frames)
         for item in reference
     ]
     for stack in references:
@@ -61,12 +57,8 @@ def read_frames(
 
 def _read_science(items: Sequence[Any], options: FrameOptions, subtracted: bool) -> list[Frames]:
     if all(isinstance(item, Frames) for item in items):
-        if any(
-            value is not None for value in (options.angles, options.star_xy, options.mjd, options.radius_mas)
-        ):
-            raise InputError(
-                "Frames already carry their angles, star, date and size. Change them with replace()."
-            )
+        if any(value is not None for value in (options.angles, options.star_xy, options.mjd, options.radius_mas)):
+            raise InputError("Frames already carry their angles, star, date and size. Change them with replace().")
         return list(items)
     exposures = (read_exposure(item, "The science array") for item in items)
     if options.angles is None:
@@ -81,10 +73,7 @@ def _read_science(items: Sequence[Any], options: FrameOptions, subtracted: bool)
             f"{source} has {angles.size} angles but there are {sum(counts)} science frames. "
             "If frames were rejected, drop the same rows from the angles."
         )
-    return [
-        _place(e, part, options)
-        for e, part in zip(loaded, np.split(angles, np.cumsum(counts)[:-1]), strict=True)
-    ]
+    return [_place(e, part, options) for e, part in zip(loaded, np.split(angles, np.cumsum(counts)[:-1]), strict=True)]
 
 
 def _header_angle(exposure: Exposure) -> float:
@@ -96,9 +85,7 @@ def _header_angle(exposure: Exposure) -> float:
     return exposure.angle_deg
 
 
-def _place(
-    exposure: Exposure, angle_deg: Any, options: FrameOptions, science: Frames | None = None
-) -> Frames:
+def _place(exposure: Exposure, angle_deg: Any, options: FrameOptions, science: Frames | None = None) -> Frames:
     """An exposure with its geometry and labels. ``science`` is given when the exposure is a reference."""
     measured, nominal = exposure.position(("STARCENX", "STARCENY")), exposure.position(*jwst.MASK_KEYWORDS)
     band = str(exposure.header.get("FILTER", options.filter))

@@ -34,9 +34,7 @@ def choose_instrument(option: str | None, headers: Mapping[str, fits.Header], re
                 raise InputError(f"{name} has CORONMSK = {header['CORONMSK']}. {error}") from None
             expected = Instrument.load(chosen).spec["mask"]["name"]
             if mask != expected:
-                raise InputError(
-                    f"{name} was taken with the mask {mask}, but this reduction is for {expected}."
-                )
+                raise InputError(f"{name} was taken with the mask {mask}, but this reduction is for {expected}.")
     return instrument_name(option) if option and not chosen else chosen
 
 
@@ -47,9 +45,7 @@ def check_one_target(headers: Mapping[str, fits.Header]) -> None:
         raise InputError(f"The science files show different stars: {found}. Give the others as references.")
 
 
-def prepare(
-    frames: Frames, exposure: Exposure, name: str, radius_mas: float | None, *, locate: bool
-) -> Frames:
+def prepare(frames: Frames, exposure: Exposure, name: str, radius_mas: float | None, *, locate: bool) -> Frames:
     """One frame for each roll angle of an exposure, calibrated and cut round the star."""
     instrument, header = Instrument.load(name), exposure.header
     if not frames.band:
@@ -58,9 +54,7 @@ def prepare(
     if str(header.get("BUNIT", "MJy/sr")).replace(" ", "").lower() != "mjy/sr":
         raise InputError(f"{exposure.name} is in {header['BUNIT']}, not MJy/sr. Use stage-2 (calints) files.")
     scale_mas = instrument.pixel_scale_mas
-    half_width = (
-        math.ceil(radius_mas / min(scale_mas)) if radius_mas else instrument.spec["grid"]["half_width_px"]
-    )
+    half_width = math.ceil(radius_mas / min(scale_mas)) if radius_mas else instrument.spec["grid"]["half_width_px"]
     frames = frames.replace(
         pixel_scale_mas=scale_mas,
         band=frames.band.upper(),
@@ -73,9 +67,7 @@ def prepare(
     reference_xy = exposure.position(MASK_KEYWORDS[1])
     rolls = []
     for angle_deg in dict.fromkeys(wide.angle_deg):
-        roll = _mean_of_integrations(
-            wide[wide.angle_deg == angle_deg], errors_known=exposure.error is not None
-        )
+        roll = _mean_of_integrations(wide[wide.angle_deg == angle_deg], errors_known=exposure.error is not None)
         if locate:
             roll = roll.replace(star_xy=locate_star(roll, search_width, exposure.name)[None])
         centre_xy = roll.star_xy[0]
@@ -96,15 +88,11 @@ def _mean_of_integrations(frames: Frames, *, errors_known: bool) -> Frames:
             distance = np.abs(values - np.nanmedian(values, axis=0))
             scatter = 1.4826 * np.nanmedian(distance, axis=0)
             floor = (
-                np.nanmedian(np.where(used, frames.sigma, np.nan), axis=0)
-                if errors_known
-                else np.nanmedian(scatter)
+                np.nanmedian(np.where(used, frames.sigma, np.nan), axis=0) if errors_known else np.nanmedian(scatter)
             )
         used = distance <= _CLIP_SIGMA * np.maximum(scatter, floor)
     count = np.maximum(used.sum(axis=0, keepdims=True), 1).astype(np.float32)
-    total, variance = (
-        np.where(used, cube, 0).sum(axis=0, keepdims=True) for cube in (frames.data, frames.sigma**2)
-    )
+    total, variance = (np.where(used, cube, 0).sum(axis=0, keepdims=True) for cube in (frames.data, frames.sigma**2))
     return frames[0].replace(data=total / count, sigma=np.sqrt(variance) / count).masked(variance == 0)
 
 
@@ -112,9 +100,7 @@ def write_calints(frame: Frames, path: PathLike, *, target: str, is_reference: b
     """One frame with the keywords of a pipeline product. Like one, it gives the mask's place, not the star's."""
     primary = fits.PrimaryHDU()
     mask = Instrument.load(frame.instrument).spec["mask"]["name"].replace("MASK", "MASKA")
-    primary.header.update(
-        TELESCOP="JWST", INSTRUME="NIRCAM", FILTER=frame.band, PUPIL="MASKRND", CORONMSK=mask
-    )
+    primary.header.update(TELESCOP="JWST", INSTRUME="NIRCAM", FILTER=frame.band, PUPIL="MASKRND", CORONMSK=mask)
     primary.header.update(TARGPROP=target, IS_PSF=is_reference, S_IPC="COMPLETE", FORMATV=FORMAT_VERSION)
     primary.header["COMMENT"] = "Simulated by diffhci."
     science = fits.ImageHDU(np.where(frame.good, frame.data, np.nan), name="SCI")

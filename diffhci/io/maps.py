@@ -42,9 +42,7 @@ def read_sky_header(header: fits.Header, shape: tuple[int, ...], path: PathLike)
     star_x, star_y = (header_number(header, key, path) - 1 for key in ("CRPIX1", "CRPIX2"))
     scale = header_number(header, "PIXSCALE", path)
     if not scale >= 0.1:
-        raise InputError(
-            f"{path} has PIXSCALE = {scale}. It must be in mas per pixel, not arcsec or degrees."
-        )
+        raise InputError(f"{path} has PIXSCALE = {scale}. It must be in mas per pixel, not arcsec or degrees.")
     return {
         "grid": SkyGrid((shape[0], shape[1]), (star_x, star_y), scale),
         "epoch_mjd": checked_mjd(header_number(header, "MJD-OBS", path, math.nan), f"MJD-OBS of {path}"),
@@ -112,10 +110,7 @@ def read_map(path: PathLike) -> LikelihoodMap:
     errors = (header_number(header, key, path, 0.0) for key in ("STARERR", "NORTHERR", "SCALEERR"))
     fields: dict[str, Any] = planes | read_sky_header(header, planes["flux"].shape, path)
     likelihood = LikelihoodMap(
-        fwhm_mas=header_number(header, "FWHM", path),
-        response=response,
-        alignment=Alignment(*errors),
-        **fields,
+        fwhm_mas=header_number(header, "FWHM", path), response=response, alignment=Alignment(*errors), **fields
     )
     if not likelihood.seen.any():
         raise InputError(f"{path} has no pixel with a finite FLUX and a positive SIGMA.")

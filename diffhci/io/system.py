@@ -42,7 +42,7 @@ def read_system(path: PathLike, reduce_options: Collection[str]) -> System:
         raise InputError(f"{path} needs one or more [[epoch]] tables, with double brackets.")
     if not isinstance(planets, dict) or len(planets) > 1:
         raise InputError(f"{path} may have one [planet.NAME] table: a single planet is fitted.")
-    priors = next(iter(planets.values()), {})
+    priors: dict[str, Any] = next(iter(planets.values()), {})
     _check_keys(priors, (*ELEMENTS[:6], "flux"), f"[planet.NAME] of {path}")
     return System(
         name=str(star.get("name", Path(path).stem)),
@@ -93,12 +93,8 @@ def _prior(value: Any, where: str) -> Any:
     if name not in _DISTRIBUTIONS:
         raise unknown_name(f"distribution for {where}:", name, _DISTRIBUTIONS)
     try:
-        numbers = [
-            float(argument) for argument in (arguments if isinstance(arguments, list) else [arguments])
-        ]
-        if len(numbers) != (1 if name == "HalfNormal" else 2) or (
-            "Uniform" in name and numbers[0] >= numbers[1]
-        ):
+        numbers = [float(argument) for argument in (arguments if isinstance(arguments, list) else [arguments])]
+        if len(numbers) != (1 if name == "HalfNormal" else 2) or ("Uniform" in name and numbers[0] >= numbers[1]):
             raise ValueError("wrong number or order of values")
         return getattr(dist, name)(*numbers, validate_args=True)
     except (TypeError, ValueError) as error:

@@ -18,9 +18,7 @@ class Visit:
     reference: Frames | None
 
 
-def read(
-    files: Any, *, filter: str | None = None, target: str | None = None, radius_mas: float | None = None
-) -> Visit:
+def read(files: Any, *, filter: str | None = None, target: str | None = None, radius_mas: float | None = None) -> Visit:
     """Read JWST ``calints`` files, given as paths or patterns.
 
     Files marked ``IS_PSF`` are references. In a survey whose stars are each other's references, name the
@@ -33,9 +31,7 @@ def read(
         if filter.upper() not in bands:
             raise unknown_name("filter among these files:", filter, bands)
         headers = {path: header for path, header in headers.items() if header.get("FILTER") == filter.upper()}
-    science = [
-        p for p, h in headers.items() if (h.get("TARGPROP") == target if target else not h.get("IS_PSF"))
-    ]
+    science = [p for p, h in headers.items() if (h.get("TARGPROP") == target if target else not h.get("IS_PSF"))]
     if not science:
         stars = ", ".join(sorted({str(header.get("TARGPROP")) for header in headers.values()}))
         raise InputError(f"No file shows the science star. Pass target= with one of: {stars}.")

@@ -3,9 +3,7 @@
 import numpy as np
 
 
-def band_quadrature(
-    wavelength_m: np.ndarray, throughput: np.ndarray, count: int
-) -> tuple[np.ndarray, np.ndarray]:
+def band_quadrature(wavelength_m: np.ndarray, throughput: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Gaussian quadrature over the photons of a source that is flat in F_nu. The weights sum to one.
 
     ``count`` nodes integrate polynomials of degree ``2 count - 1`` exactly, which takes about half as

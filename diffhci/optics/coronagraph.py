@@ -5,7 +5,7 @@ Babinet's principle, so only the small patch that it darkens is ever computed (S
 """
 
 import dataclasses
-from typing import Self
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -42,8 +42,8 @@ class RoundMask:
 class Transform(eqx.Module):
     """A separable Fourier transform between two grids, for each wavelength."""
 
-    along_x: Complex[Array, "wavelength out_x in_x"]
-    along_y: Complex[Array, "wavelength out_y in_y"]
+    along_x: Complex[Array | np.ndarray, "wavelength out_x in_x"]
+    along_y: Complex[Array | np.ndarray, "wavelength out_y in_y"]
 
     def __call__(self, field: Array) -> Array:
         half = jnp.matmul(self.along_y, field, precision="highest")
@@ -99,9 +99,7 @@ class Coronagraph(eqx.Module):
         pupil = block_mean(pupil, pupil_px) * len(pupil) / pupil_px / np.linalg.norm(pupil)
         lyot_stop = block_mean(lyot_stop, pupil_px)
         axis_m, step_m = pupil_axis_m(diameter_m, len(pupil)), diameter_m / len(pupil)
-        box = tuple(
-            (int(k[0]), int(k[-1]) + 1) for k in (np.flatnonzero(lyot_stop.any(axis)) for axis in (1, 0))
-        )
+        box = tuple((int(k[0]), int(k[-1]) + 1) for k in (np.flatnonzero(lyot_stop.any(axis)) for axis in (1, 0)))
         rows, columns = (slice(*span) for span in box)
         per_mas = 1 / (wavelengths_m[:, None, None] * MAS_PER_RADIAN)
         mask_step_mas = 1 / (per_mas.max() * diameter_m * _MASK_OVERSAMPLING)
@@ -131,7 +129,7 @@ class Coronagraph(eqx.Module):
         }
         return cls(**jax.device_put(arrays), detector=detector, mask=mask, lyot_box=(box[0], box[1]))
 
-    def cut(self, array: Array) -> Array:
+    def cut(self, array: Any) -> Any:
         """A pupil-sized array within ``lyot_box``."""
         (bottom, top), (left, right) = self.lyot_box
         return array[..., bottom:top, left:right]
@@ -142,11 +140,7 @@ class Coronagraph(eqx.Module):
         return self.cut(field) - self.from_mask(self.mask_opacity * self.to_mask(field))
 
     def image(
-        self,
-        field: LyotField,
-        mask_xy: Float[Array, "2"],
-        opd_m: Array | float = 0.0,
-        slope: Array | float = 0.0,
+        self, field: LyotField, mask_xy: Float[Array, "2"], opd_m: Array | float = 0.0, slope: Array | float = 0.0
     ) -> Float[Array, "y x"]:
         """The pixels lit by a field, with the mask's centre imaged at pixel ``mask_xy``.
 

@@ -50,19 +50,8 @@ class Instrument:
     def load(cls, name: str) -> Self:
         """By a packaged name, or from the path of a TOML file."""
         name = instrument_name(name)
-        spec = read_model(
-            Path(name) if name.lower().endswith(".toml") else MODELS / f"instruments/{name}.toml"
-        )
-        for table in (
-            "pupil",
-            "mask",
-            "lyot_stop",
-            "aberrations",
-            "detector",
-            "filters",
-            "grid",
-            "astrometry",
-        ):
+        spec = read_model(Path(name) if name.lower().endswith(".toml") else MODELS / f"instruments/{name}.toml")
+        for table in ("pupil", "mask", "lyot_stop", "aberrations", "detector", "filters", "grid", "astrometry"):
             if table not in spec:
                 raise InputError(f"The instrument file {name} has no [{table}] table.")
         return cls(spec, repr(spec))
@@ -84,7 +73,8 @@ class Instrument:
         if band not in self.spec["filters"]:
             raise unknown_name(f"filter for {self.spec['mask']['name']}", band, self.spec["filters"])
         table = self.spec["filters"][band]
-        return 1e-6 * np.linspace(*table["span_um"], len(table["throughput"])), np.array(table["throughput"])
+        first_um, last_um = table["span_um"]
+        return 1e-6 * np.linspace(first_um, last_um, len(table["throughput"])), np.array(table["throughput"])
 
     def segments(self, size: int) -> np.ndarray:
         """One image for each mirror segment, without the struts."""
@@ -140,13 +130,9 @@ class Instrument:
         widening = max(1.0, max(shape) / (2 * grid["half_width_px"] + 1))
         pupil_px = pupil_px or 2 * math.ceil(grid["pupil_px"] * widening / 2)
         if pupil_px > _MAX_PUPIL_PX:
-            raise InputError(
-                f"Frames of shape {shape} are too wide for the optical model. Lower --radius-mas."
-            )
+            raise InputError(f"Frames of shape {shape} are too wide for the optical model. Lower --radius-mas.")
         n_wavelengths = n_wavelengths or math.ceil(grid["wavelengths"] * widening)
-        return self._build(
-            band, tuple(shape), capacitance, pupil_px, n_wavelengths, jax.config.jax_enable_x64
-        )
+        return self._build(band, tuple(shape), capacitance, pupil_px, n_wavelengths, jax.config.jax_enable_x64)
 
     @functools.lru_cache(maxsize=4)  # noqa: B019 (an instrument is a small value)
     def _build(

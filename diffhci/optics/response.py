@@ -67,9 +67,7 @@ class OpticalResponse(AbstractResponse):
         clear = np.asarray(_centred_images(optics, np.array([[far_px, 0.0]])))[0]
         self.fwhm_mas = _half_maximum_width(clear) * float(np.mean(optics.detector.pixel_scale_mas))
         radii_mas = np.linspace(0, optics.mask.radius_mas, 500)
-        self.inner_mas = float(
-            radii_mas[np.argmax(optics.mask.amplitude(radii_mas) ** 2 > _MIN_TRANSMISSION)]
-        )
+        self.inner_mas = float(radii_mas[np.argmax(optics.mask.amplitude(radii_mas) ** 2 > _MIN_TRANSMISSION)])
 
     def image(self, xy: Float[Array, "2"], star_xy: Float[Array, "2"]) -> Float[Array, "y x"]:
         return _propagate(self.optics, xy - star_xy, star_xy) / self.jy_per_count
@@ -86,7 +84,7 @@ def _propagate(optics: Coronagraph, offset_px: Array, mask_xy: Array) -> Array:
 
 
 @eqx.filter_jit
-def _centred_images(optics: Coronagraph, offsets_px: Array) -> Array:
+def _centred_images(optics: Coronagraph, offsets_px: np.ndarray) -> Array:
     middle = jnp.array(optics.detector.shape[::-1]) // 2
     return jax.lax.map(lambda offset: _propagate(optics, offset, middle - offset), offsets_px)
 
@@ -109,9 +107,7 @@ def _optical_bank(key: _Identity) -> TemplateBank:
     """Principal components of sources on a lattice. Beyond the mask's edge the image no longer changes."""
     optics = key.optics
     scale_mas = np.array(optics.detector.pixel_scale_mas)
-    reach = math.ceil(
-        min(optics.mask.radius_mas / scale_mas.min(), max(optics.detector.shape) / 2) / _BANK_STEP_PX
-    )
+    reach = math.ceil(min(optics.mask.radius_mas / scale_mas.min(), max(optics.detector.shape) / 2) / _BANK_STEP_PX)
     nodes = _BANK_STEP_PX * np.arange(-reach, reach + 1.0)
     lattice = np.stack(np.meshgrid(nodes, nodes), axis=-1).reshape(-1, 2)
 
@@ -119,7 +115,7 @@ def _optical_bank(key: _Identity) -> TemplateBank:
         return optics.mask.amplitude(np.linalg.norm(offsets_px * scale_mas, axis=-1)) ** 2 + _MIN_TRANSMISSION
 
     rows, columns = (count - 1 + count % 2 for count in optics.detector.shape)
-    images = np.asarray(_centred_images(optics, lattice), float)[:, -rows:, -columns:]
+    images = np.asarray(_centred_images(optics, lattice), np.float64)[:, -rows:, -columns:]
     shapes = images.reshape(len(lattice), -1) / brightness(lattice)[:, None]
     amounts = np.linalg.eigh(shapes @ shapes.T)[1][:, -_BANK_KERNELS:]
     spline = interpolate.make_interp_spline(nodes, np.eye(nodes.size), k=5)
@@ -142,6 +138,10 @@ class MeasuredResponse(AbstractResponse):
     fwhm_mas: float = eqx.field(static=True)
     inner_mas: float = eqx.field(static=True)
 
+    def __init__(self, psf: np.ndarray, centre_xy: np.ndarray, shape: tuple[int, int], fwhm_mas: float) -> None:
+        self.coefficients, self.centre_xy, self.shape = spline_coefficients(psf), centre_xy, shape
+        self.unit, self.fwhm_mas, self.inner_mas = "PSF", fwhm_mas, fwhm_mas
+
     @classmethod
     def from_psf(cls, psf: np.ndarray, shape: tuple[int, int], pixel_scale_mas: float) -> Self:
         """The source lies at the centre of the PSF's core, wherever that is in the array."""
@@ -149,8 +149,7 @@ class MeasuredResponse(AbstractResponse):
         if not psf.max() > 0:
             raise InputError("The PSF has no positive pixel.")
         fwhm_px = _half_maximum_width(psf)
-        fwhm_mas = fwhm_px * pixel_scale_mas
-        return cls(spline_coefficients(psf), _core_centre(psf, fwhm_px), shape, "PSF", fwhm_mas, fwhm_mas)
+        return cls(psf, _core_centre(psf, fwhm_px), shape, fwhm_px * pixel_scale_mas)
 
     @classmethod
     def gaussian(cls, fwhm_mas: float, shape: tuple[int, int], pixel_scale_mas: float) -> Self:
@@ -158,14 +157,12 @@ class MeasuredResponse(AbstractResponse):
         half = math.ceil(2 * fwhm_mas / pixel_scale_mas)
         distance_mas = np.linalg.norm(pixel_positions((2 * half + 1,) * 2) - half, axis=-1) * pixel_scale_mas
         psf = np.exp(-4 * math.log(2) * (distance_mas / fwhm_mas) ** 2)
-        return cls(spline_coefficients(psf), np.full(2, float(half)), shape, "PSF", fwhm_mas, fwhm_mas)
+        return cls(psf, np.full(2, float(half)), shape, fwhm_mas)
 
     def image(self, xy: Float[Array, "2"], star_xy: Float[Array, "2"]) -> Float[Array, "y x"]:
         along_x, along_y = (
             cubic_kernel(jnp.arange(count)[:, None] - jnp.arange(size) - (xy[k] - self.centre_xy[k]))
-            for k, (count, size) in enumerate(
-                zip(self.shape[::-1], self.coefficients.shape[::-1], strict=True)
-            )
+            for k, (count, size) in enumerate(zip(self.shape[::-1], self.coefficients.shape[::-1], strict=True))
         )
         return jnp.linalg.multi_dot([along_y, self.coefficients, along_x.T], precision="highest")
 

@@ -15,15 +15,9 @@ def zernike(noll: int, x: np.ndarray, y: np.ndarray) -> np.ndarray:
     degree = (order - lobes) // 2
     radial = (-1) ** degree * special.eval_jacobi(degree, lobes, 0, 1 - 2 * (x**2 + y**2))
     wave = (x + 1j * y) ** lobes
-    return (
-        math.sqrt((order + 1) * (2 if lobes else 1))
-        * radial
-        * (wave.imag if lobes and noll % 2 else wave.real)
-    )
+    return math.sqrt((order + 1) * (2 if lobes else 1)) * radial * (wave.imag if lobes and noll % 2 else wave.real)
 
 
 def zernike_sum(coefficients: Sequence[float], x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """The first coefficient is piston."""
-    return sum(
-        (value * zernike(k + 1, x, y) for k, value in enumerate(coefficients)), np.zeros(np.shape(x + y))
-    )
+    return sum((value * zernike(k + 1, x, y) for k, value in enumerate(coefficients)), np.zeros(np.shape(x + y)))

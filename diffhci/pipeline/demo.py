@@ -56,13 +56,7 @@ def demo(*, out: PathLike = "diffhci-demo", seed: int = 0, overwrite: bool = Fal
         write_demo_system(folder, seed)
     result = run(Path(out) / "SYSTEM.toml", seed=seed, out=out, overwrite=overwrite)
     orbit = PLANET.orbit
-    log.info(
-        "The truth: sma_au %g, ecc %g, inc_deg %g, flux %g.",
-        orbit.sma_au,
-        orbit.ecc,
-        orbit.inc_deg,
-        PLANET.flux,
-    )
+    log.info("The truth: sma_au %g, ecc %g, inc_deg %g, flux %g.", orbit.sma_au, orbit.ecc, orbit.inc_deg, PLANET.flux)
     return result
 
 
@@ -73,14 +67,10 @@ def write_demo_system(folder: Path, seed: int) -> None:
     for number, mjd in enumerate(track(VISITS_MJD, "Simulating visits"), 1):
         telescope.drift(9.0)  # between visits
         frame = telescope.observe(_REFERENCE_JY, epoch_mjd=mjd - 0.1, angle_deg=rng.uniform(0, 360))
-        write_calints(
-            frame, data / f"visit{number}_reference_calints.fits", target="REFERENCE", is_reference=True
-        )
+        write_calints(frame, data / f"visit{number}_reference_calints.fits", target="REFERENCE", is_reference=True)
         telescope.drift(3.0)  # after the slew from the reference star
         frame = telescope.observe(_STAR_JY, epoch_mjd=mjd, angle_deg=rng.uniform(0, 360), planets=[PLANET])
-        write_calints(
-            frame, data / f"visit{number}_science_calints.fits", target="SCIENCE", is_reference=False
-        )
+        write_calints(frame, data / f"visit{number}_science_calints.fits", target="SCIENCE", is_reference=False)
     sep_mas = np.linspace(400, 2500, 22)
     shallow = LimitCurve(
         sep_mas=sep_mas,

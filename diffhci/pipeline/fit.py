@@ -59,18 +59,14 @@ def fit(
     record, map_sources, limit_sources = Record("fit", seed), expand(maps), expand(limits)
     record.add_inputs(map_sources + limit_sources)
     maps = as_maps(map_sources)
-    limits = [
-        read_limits(item) if isinstance(item, Path) else getattr(item, "map", item) for item in limit_sources
-    ]
+    limits = [read_limits(item) if isinstance(item, Path) else getattr(item, "map", item) for item in limit_sources]
     if not maps and not limits:
         raise InputError("There is nothing to fit. Give one or more maps, or --limits.")
     check_independent([*maps, *limits])
     groups = flux_groups([*maps, *limits], flux_model)
     for k, limit in enumerate(limits, len(maps)):
         if maps and groups[k] not in groups[: len(maps)]:
-            record.warn(
-                f"{limit.name} shares no band and unit with a map, so it says next to nothing about the orbit."
-            )
+            record.warn(f"{limit.name} shares no band and unit with a map, so it says next to nothing about the orbit.")
     chosen = dict(priors or {})
     for name in chosen:
         if name not in (*ELEMENTS[:6], "flux"):
@@ -97,9 +93,7 @@ def fit(
         if flux_prior is not None and not isinstance(flux_prior, dist.Distribution):
             raise InputError("The prior on flux must be a distribution, not a fixed value.")
         flux_prior = dist.HalfNormal(scales) if flux_prior is None else flux_prior
-        record.settings["priors"] = {
-            name: _describe(prior) for name, prior in (chosen | {"flux": flux_prior}).items()
-        }
+        record.settings["priors"] = {name: _describe(prior) for name, prior in (chosen | {"flux": flux_prior}).items()}
         model = planet_model(maps, limits, groups, chosen, flux_prior.expand(scales.shape).to_event())
         tracks = {} if start is None else {"": start}
         posterior = run_chains(model, orbit_priors(model), maps, tracks, record, chains=chains, draws=draws)
@@ -117,8 +111,4 @@ def _describe(prior: Any) -> Any:
     if not isinstance(prior, dist.Distribution):
         return prior
     base = prior.base_dist if hasattr(prior, "base_dist") and not hasattr(prior, "high") else prior
-    return {
-        type(base).__name__: {
-            name: getattr(base, name) for name in base.arg_constraints if hasattr(base, name)
-        }
-    }
+    return {type(base).__name__: {name: getattr(base, name) for name in base.arg_constraints if hasattr(base, name)}}

@@ -37,9 +37,7 @@ def check_count(minimum: int, **values: Any) -> None:
 def mean_and_sigma(value: Any, name: str) -> tuple[float, float]:
     mean, sigma, *_ = *numbers(value, name, [1, 2], "a value, or a value and its standard deviation"), 0.0
     if not (mean > 0 and 0 <= sigma < mean / 2.5):
-        raise InputError(
-            f"{name} is {mean:g} +/- {sigma:g}, but must be positive, with an error under 40% of it."
-        )
+        raise InputError(f"{name} is {mean:g} +/- {sigma:g}, but must be positive, with an error under 40% of it.")
     return mean, sigma
 
 

@@ -45,17 +45,13 @@ def _flip_paper(inputs: MethodInputs) -> tuple[Method, Frames]:
         misfit = np.abs(frame.data - render(calibration))[frame.good].sum() / np.abs(frame.data).sum()
         record.diagnostics |= {"reference_frame_used": chosen, "reference_misfit": float(misfit)}
         if not misfit < _POOR_FIT:
-            record.warn(
-                f"The model misses {misfit:.0%} of the reference's light. Is that star very faint, or double?"
-            )
+            record.warn(f"The model misses {misfit:.0%} of the reference's light. Is that star very faint, or double?")
     elif (
         calibration.pixel_response.shape != science.shape
         or not np.array_equal(calibration.optics.wavelengths_m, optics.wavelengths_m)
         or calibration.optics.mask != optics.mask
     ):
-        raise InputError(
-            "The calibration was made for another mask, filter or frame size than the science frames'."
-        )
+        raise InputError("The calibration was made for another mask, filter or frame size than the science frames'.")
     method = paper.PaperFlip(science, calibration, recipe)
     changes = {"before": calibration.opd_before, "after": calibration.opd_after}
     lit = {"before": optics.pupil > 0, "after": optics.lyot_stop > 0}

@@ -69,17 +69,10 @@ class Posterior(AbstractResult):
     def summary(self) -> Table:
         """Quantiles, rank-normalised R-hat and bulk effective sample size, with the mirror mode folded."""
         rows = [
-            (
-                name,
-                *np.quantile(values, [0.5, 0.16, 0.84, 0.005, 0.995]),
-                arviz.rhat(values),
-                arviz.ess(values),
-            )
+            (name, *np.quantile(values, [0.5, 0.16, 0.84, 0.005, 0.995]), arviz.rhat(values), arviz.ess(values))
             for name, values in self.scalars.items()
         ]
-        return Table(
-            rows=rows, names=("variable", "median", "16%", "84%", "0.5%", "99.5%", "r_hat", "ess_bulk")
-        )
+        return Table(rows=rows, names=("variable", "median", "16%", "84%", "0.5%", "99.5%", "r_hat", "ess_bulk"))
 
     def orbit(self, name: str | None = None) -> Orbit:
         """All the draws of one orbit, as flat arrays of elements."""
@@ -95,10 +88,7 @@ class Posterior(AbstractResult):
 
     def headline(self) -> str:
         rows = [row for row in self.summary if row["variable"].endswith(("sma_au", "ecc", "inc_deg", "flux"))]
-        values = (
-            f"{r['variable']} {r['median']:.3g} ({r['16%']:.3g} to {r['84%']:.3g})"
-            for r in rows or self.summary
-        )
+        values = (f"{r['variable']} {r['median']:.3g} ({r['16%']:.3g} to {r['84%']:.3g})" for r in rows or self.summary)
         return f"Medians and 68% intervals: {', '.join(values)}. R-hat is {self.summary['r_hat'].max():.3f}."
 
     def plot(self, name: str | None = None) -> Figure:
@@ -121,23 +111,14 @@ class Posterior(AbstractResult):
         return posterior_figures.corner_figure(dict(list(self.scalars.items())[:_MAX_PANELS]))
 
     def sections(self) -> list[page.Section]:
-        caption = (
-            "Orbits drawn from the posterior. Crosses span the 68% interval of the position at each epoch."
-        )
+        caption = "Orbits drawn from the posterior. Crosses span the 68% interval of the position at each epoch."
         blocks = [page.picture(self.plot(name), caption) for name in self.orbit_names]
         blocks += [
-            page.table(
-                self.summary, "The mirror image, with aop_deg and pan_deg both 180 degrees on, is folded in."
-            ),
-            page.picture(
-                self.corner(), "The posterior, with the mirror mode folded. Contours hold 68% and 95%."
-            ),
+            page.table(self.summary, "The mirror image, with aop_deg and pan_deg both 180 degrees on, is folded in."),
+            page.picture(self.corner(), "The posterior, with the mirror mode folded. Contours hold 68% and 95%."),
         ]
         traces = posterior_figures.trace_figure(dict(list(self.scalars.items())[:_MAX_PANELS]))
-        checks = [
-            page.facts(self.record.summary()["diagnostics"]),
-            page.picture(traces, "Each chain has a colour."),
-        ]
+        checks = [page.facts(self.record.summary()["diagnostics"]), page.picture(traces, "Each chain has a colour.")]
         return [page.Section("Posterior", blocks), page.Section("Sampler diagnostics", checks)]
 
     def write_files(self, folder: Path) -> None:

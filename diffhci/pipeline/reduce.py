@@ -72,9 +72,7 @@ def reduce(
     check_destination(out, overwrite=overwrite)
     if method is not None and method not in METHODS:
         raise unknown_name("method", str(method), METHODS)
-    check_positive(
-        star_flux=star_flux, fwhm_mas=fwhm_mas, pixel_scale_mas=pixel_scale_mas, radius_mas=radius_mas
-    )
+    check_positive(star_flux=star_flux, fwhm_mas=fwhm_mas, pixel_scale_mas=pixel_scale_mas, radius_mas=radius_mas)
     check_count(0, seed=seed, rank=rank)
     star_xy = None if star_xy is None else numbers(star_xy, "star_xy", [2], "the star's x and y")
     mjd = None if mjd is None else numbers(mjd, "mjd", [1], "one Modified Julian Date")[0]
@@ -88,9 +86,7 @@ def reduce(
         with record.timed("read"):
             frames, library = read_frames(science, reference, options, subtracted=method == "residual")
         _check_frames(frames, record)
-        method = method or default_method(
-            frames, has_reference=library is not None or calibration is not None
-        )
+        method = method or default_method(frames, has_reference=library is not None or calibration is not None)
         for name, value in {"calibration": calibration, "rank": rank, "recipe": recipe}.items():
             if value is not None and name not in METHODS[method].options:
                 raise InputError(f"{name} does not apply to the method {method}.")
@@ -107,9 +103,7 @@ def reduce(
                 alignment=Instrument.load(frames.instrument).alignment if frames.instrument else Alignment(),
                 throughput_corrected=method != "residual",
             )
-    record.settings = {"method": method, subtraction.strength_name: detection.strength} | _geometry(
-        frames, library
-    )
+    record.settings = {"method": method, subtraction.strength_name: detection.strength} | _geometry(frames, library)
     record.settings |= {"fwhm_mas": response.fwhm_mas, "flux_unit": response.unit, "star_flux": star_flux}
     _diagnose(detection, subtraction, frames, record)
     result = Reduction(frames, detection, record)
@@ -120,9 +114,7 @@ def reduce(
 
 def _check_frames(frames: Frames, record: Record) -> None:
     if len(frames) > 2 and np.ptp(frames.angle_deg) > 0 and np.abs(frames.angle_deg).max() <= 2 * np.pi:
-        record.warn(
-            "Every angle is within 6.3 of zero. They are read as degrees: convert them if they are radians."
-        )
+        record.warn("Every angle is within 6.3 of zero. They are read as degrees: convert them if they are radians.")
     if np.ptp(frames.epoch_mjd) > 30:
         record.warn(
             f"The frames span {np.ptp(frames.epoch_mjd):.0f} days, in which a planet may move. Reduce epochs apart."
@@ -142,18 +134,12 @@ def _response(
     if psf is not None:
         response = MeasuredResponse.from_psf(read_psf(psf), frames.shape, scale_mas)
         if fwhm_mas is not None and not 0.7 < fwhm_mas / response.fwhm_mas < 1.4:
-            record.warn(
-                f"The PSF is {response.fwhm_mas:.0f} mas wide, not {fwhm_mas:g}. Its own width is used."
-            )
+            record.warn(f"The PSF is {response.fwhm_mas:.0f} mas wide, not {fwhm_mas:g}. Its own width is used.")
         return response
     if fwhm_mas is None:
-        raise InputError(
-            "The image of a planet is unknown. Give --psf FILE or --fwhm-mas X, or name an --instrument."
-        )
+        raise InputError("The image of a planet is unknown. Give --psf FILE or --fwhm-mas X, or name an --instrument.")
     if not 1.5 <= fwhm_mas / scale_mas <= min(frames.shape):
-        raise InputError(
-            f"A FWHM of {fwhm_mas:g} mas is {fwhm_mas / scale_mas:.2g} pixels. Give --fwhm-mas in mas."
-        )
+        raise InputError(f"A FWHM of {fwhm_mas:g} mas is {fwhm_mas / scale_mas:.2g} pixels. Give --fwhm-mas in mas.")
     return MeasuredResponse.gaussian(fwhm_mas, frames.shape, scale_mas)
 
 
@@ -182,13 +168,9 @@ def _diagnose(detection: Detection, subtraction: Method, frames: Frames, record:
         f"injected_snr_by_{subtraction.strength_name.replace(' ', '_')}": detection.probe_snr,
     }
     if not 0.85 <= noise.scatter_held_out <= 1.15:
-        record.warn(
-            f"S/N scatters by {noise.scatter_held_out:.2f}, not 1, in held-out sectors: the noise is lopsided."
-        )
+        record.warn(f"S/N scatters by {noise.scatter_held_out:.2f}, not 1, in held-out sectors: the noise is lopsided.")
     if not detection.converged:
-        record.warn(
-            "The fit of the bright sources did not settle, so their fluxes and positions may be biased."
-        )
+        record.warn("The fit of the bright sources did not settle, so their fluxes and positions may be biased.")
     if detection.n_fitted == MAX_BRIGHT:
         record.warn(
             f"{MAX_BRIGHT} bright sources were fitted, which is the limit. Is there a disc, or a crowded field?"

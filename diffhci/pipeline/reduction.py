@@ -71,16 +71,12 @@ class Reduction(AbstractResult):
         return Limits(flux_limits(self.map, self.detection.trials, completeness, false_alarm_prob))
 
     def candidate_table(self) -> Table:
-        columns = {
-            f.name: [getattr(c, f.name) for c in self.candidates] for f in dataclasses.fields(Candidate)
-        }
+        columns = {f.name: [getattr(c, f.name) for c in self.candidates] for f in dataclasses.fields(Candidate)}
         if self.map.star_flux is not None:
             columns["contrast"] = [candidate.flux / self.map.star_flux for candidate in self.candidates]
         count = len(self.candidates)
         columns |= {"epoch_mjd": [self.map.epoch_mjd] * count, "band": [self.map.band] * count}
-        return result_table(
-            columns, flux_unit=self.map.unit, throughput_corrected=self.map.throughput_corrected
-        )
+        return result_table(columns, flux_unit=self.map.unit, throughput_corrected=self.map.throughput_corrected)
 
     def headline(self) -> str:
         best = self.candidates[0]
@@ -117,8 +113,7 @@ class Reduction(AbstractResult):
         ]
         if not self.map.throughput_corrected:
             blocks.insert(
-                0,
-                page.caution("Fluxes and limits leave out what the earlier subtraction took from a planet."),
+                0, page.caution("Fluxes and limits leave out what the earlier subtraction took from a planet.")
             )
         return [page.Section(f"Reduction with {settings['method']}", blocks)]
 

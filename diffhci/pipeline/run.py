@@ -26,13 +26,7 @@ from diffhci.pipeline.sample import search_space
 from diffhci.pipeline.search import Search, search
 from diffhci.report import page
 
-_REDUCE_OPTIONS = set(inspect.signature(reduce).parameters) - {
-    "science",
-    "calibration",
-    "seed",
-    "out",
-    "overwrite",
-}
+_REDUCE_OPTIONS = set(inspect.signature(reduce).parameters) - {"science", "calibration", "seed", "out", "overwrite"}
 _WORTH_FITTING = 0.1
 
 
@@ -88,9 +82,7 @@ def run(system: PathLike, *, seed: int = 0, out: PathLike | None = None, overwri
     record.add_inputs([system, *(epoch.get(key) for epoch in spec.epochs for key in ("map", "limits"))])
     numbered = [(number, dict(epoch)) for number, epoch in enumerate(spec.epochs, 1)]
     norths = {
-        n: numbers(e.pop("north_deg"), "north_deg", [2], "[mean, sigma]")
-        for n, e in numbered
-        if "north_deg" in e
+        n: numbers(e.pop("north_deg"), "north_deg", [2], "[mean, sigma]") for n, e in numbered if "north_deg" in e
     }
     limits = [read_limits(epoch.pop("limits"), **epoch) for _, epoch in numbered if "limits" in epoch]
     by_number = {number: read_map(epoch["map"]) for number, epoch in numbered if "map" in epoch}
@@ -111,18 +103,10 @@ def run(system: PathLike, *, seed: int = 0, out: PathLike | None = None, overwri
     if len(maps) > 1:
         with jax.enable_x64(True):
             sma_prior = spec.priors.get("sma_au", dist.LogUniform(*DEFAULT_SMA_AU))
-            fixed = {
-                "mtot_msun": star["mass_msun"][0],
-                "parallax_mas": star["parallax_mas"][0],
-                "sma_au": sma_prior,
-            }
+            fixed = {"mtot_msun": star["mass_msun"][0], "parallax_mas": star["parallax_mas"][0], "sma_au": sma_prior}
             low, high = search_space(maps, fixed).sma_range_au
         found = search(
-            maps,
-            mass_msun=star["mass_msun"],
-            parallax_mas=star["parallax_mas"],
-            sma_au=(low, high * 1.0001),
-            seed=seed,
+            maps, mass_msun=star["mass_msun"], parallax_mas=star["parallax_mas"], sma_au=(low, high * 1.0001), seed=seed
         )
         _absorb(record, "search", found)
     if found is None or found.false_alarm_probs()[0] < _WORTH_FITTING:
@@ -139,9 +123,7 @@ def run(system: PathLike, *, seed: int = 0, out: PathLike | None = None, overwri
 
 def _with_north(likelihood: LikelihoodMap, offset_deg: float, sigma_deg: float) -> LikelihoodMap:
     alignment = dataclasses.replace(likelihood.alignment, north_deg=sigma_deg)
-    return dataclasses.replace(
-        likelihood.turned(offset_deg) if offset_deg else likelihood, alignment=alignment
-    )
+    return dataclasses.replace(likelihood.turned(offset_deg) if offset_deg else likelihood, alignment=alignment)
 
 
 def _absorb(record: Record, step: str, result: AbstractResult) -> None:

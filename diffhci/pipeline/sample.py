@@ -24,12 +24,7 @@ _ENOUGH_SAMPLES = 800
 
 
 def sample(
-    model: Callable[[], Any],
-    *,
-    init_from: Sequence[Any] = (),
-    chains: int = 4,
-    draws: int = 1000,
-    seed: int = 0,
+    model: Callable[[], Any], *, init_from: Sequence[Any] = (), chains: int = 4, draws: int = 1000, seed: int = 0
 ) -> Posterior:
     """Sample a NumPyro model that takes no arguments.
 
@@ -90,20 +85,20 @@ def run_chains(
         rounds = nuts.rounds(target, n_chains=chains, n_warmup=_WARMUP, n_draws=draws, seed=record.seed)
         for _, (variables, stats) in zip(range(_MAX_ROUNDS), rounds, strict=False):
             if stats["lp"].shape[1] < 20:
-                raise InputError(
-                    "The chains stay outside the priors' bounds: the planet's track does not fit them."
-                )
+                raise InputError("The chains stay outside the priors' bounds: the planet's track does not fit them.")
             posterior = Posterior(variables, stats, tuple(priors), list(maps), record)
             r_hat, samples = posterior.summary["r_hat"].max(), posterior.summary["ess_bulk"].min()
             if r_hat < (1 + MAX_R_HAT) / 2 and samples > _ENOUGH_SAMPLES:
                 break
+    for track in tracks.values():
+        if not track.secure:
+            record.warn(
+                f"The best track scores only {track.score:.1f}, which noise may reach. These draws describe "
+                "that track if it is real; they do not weigh it against other tracks, or against no planet."
+            )
     divergent = float(stats["diverging"].mean())
     record.settings |= {"chains": chains, "warmup": _WARMUP, "draws": stats["lp"].shape[1]}
-    record.diagnostics |= {
-        "max_r_hat": r_hat,
-        "min_ess_bulk": samples,
-        "divergences": int(stats["diverging"].sum()),
-    }
+    record.diagnostics |= {"max_r_hat": r_hat, "min_ess_bulk": samples, "divergences": int(stats["diverging"].sum())}
     if not r_hat < MAX_R_HAT:
         record.warn(f"The chains disagree (R-hat {r_hat:.3f}), so these draws are not a posterior yet.")
     if divergent > 0.01:

@@ -77,20 +77,16 @@ class Search(AbstractResult):
         rows, settings = self.table(), self.record.settings
         rows.remove_columns(["snr_by_epoch", "flux_by_epoch"])
         blocks = [
-            page.paragraph(
-                f"{settings['n_orbits']:,} trial orbits were scored with {settings['flux_model']}."
-            ),
+            page.paragraph(f"{settings['n_orbits']:,} trial orbits were scored with {settings['flux_model']}."),
             page.picture(
                 self.plot(),
                 "The best track: all epochs stacked along it, its S/N in each, and its score against noise.",
             ),
             page.picture(
-                orbit_figures.stamps_figure(self.maps, self.tracks[0]),
-                "Each epoch's S/N round the best track.",
+                orbit_figures.stamps_figure(self.maps, self.tracks[0]), "Each epoch's S/N round the best track."
             ),
             page.table(
-                rows,
-                "Each track was found with the better ones subtracted. Its elements are one of many that fit.",
+                rows, "Each track was found with the better ones subtracted. Its elements are one of many that fit."
             ),
         ]
         return [page.Section("Orbit search", blocks)]
@@ -135,9 +131,7 @@ def search(
     record.add_inputs(sources)
     maps = as_maps(sources)
     if len(maps) < 2:
-        raise InputError(
-            "An orbit search needs maps of two or more epochs. For one, see its candidates.ecsv."
-        )
+        raise InputError("An orbit search needs maps of two or more epochs. For one, see its candidates.ecsv.")
     check_independent(maps)
     groups = flux_groups(maps, score)
     space = visible_space(maps, value_range(sma_au, "sma_au"), *star)
@@ -147,12 +141,7 @@ def search(
             tracks, empty = searcher.tracks()
         with record.timed("nulls"):
             null_scores = searcher.null_scores(empty, nulls)
-    record.settings = {
-        "mass_msun": star[0],
-        "parallax_mas": star[1],
-        "sma_au": space.sma_range_au,
-        "nulls": nulls,
-    }
+    record.settings = {"mass_msun": star[0], "parallax_mas": star[1], "sma_au": space.sma_range_au, "nulls": nulls}
     record.settings |= {"flux_model": describe_flux_groups(groups), "n_orbits": searcher.n_orbits}
     record.diagnostics = {"orbits_needed": round(searcher.orbits_needed), "null_scores": null_scores.round(3)}
     if searcher.orbits_needed > 2 * searcher.n_orbits:

@@ -8,13 +8,10 @@ from matplotlib.figure import Figure
 from diffhci.core.frames import Frames
 from diffhci.core.likelihood_map import LikelihoodMap
 from diffhci.core.limits import LimitCurve
-from diffhci.core.radial import robust_scatter
 from diffhci.report.sky_image import SNR_STYLE, show_sky
 
 
-def images_figure(
-    frames: Frames, residual: np.ndarray, likelihood: LikelihoodMap, marks_mas: np.ndarray
-) -> Figure:
+def images_figure(frames: Frames, residual: np.ndarray, likelihood: LikelihoodMap, marks_mas: np.ndarray) -> Figure:
     figure = Figure(figsize=(13, 4), layout="constrained")
     first, second, third = figure.subplots(1, 3)
     unit = " (MJy/sr)" if frames.instrument else ""
@@ -22,16 +19,12 @@ def images_figure(
     low, high = np.nanquantile(frame, [0.01, 0.9995])
     first.set(title=f"Frame{unit}", xlabel="x (pixel)", ylabel="y (pixel)", facecolor="0.85")
     stretch = AsinhNorm((high - low) / 30 or 1, low, high)
-    figure.colorbar(
-        first.imshow(frame, origin="lower", cmap="magma", norm=stretch), shrink=0.85, format="%.3g"
-    )
+    figure.colorbar(first.imshow(frame, origin="lower", cmap="magma", norm=stretch), shrink=0.85, format="%.3g")
 
     shown = np.where(likelihood.seen, residual, np.nan)
-    scatter, reach = robust_scatter(shown[np.isfinite(shown)]), np.nanquantile(np.abs(shown), 0.999)
-    stretch = AsinhNorm(4 * scatter or 1, -reach, reach)
-    figure.colorbar(
-        show_sky(second, shown, likelihood.grid, cmap="RdBu_r", norm=stretch), shrink=0.85, format="%.2g"
-    )
+    reach = np.nanquantile(np.abs(shown), 0.995)
+    drawn = show_sky(second, shown, likelihood.grid, cmap="RdBu_r", vmin=-reach, vmax=reach)
+    figure.colorbar(drawn, shrink=0.85, extend="both", format="%.3g")
     second.set_title(f"Residual{unit}")
 
     figure.colorbar(show_sky(third, likelihood.snr, likelihood.grid, **SNR_STYLE), shrink=0.85, extend="both")
@@ -53,10 +46,7 @@ def calibration_figure(curve: LimitCurve, likelihood: LikelihoodMap, throughput:
     first, second, third = figure.subplots(1, 3, width_ratios=(1.5, 1, 1), sharex=True)
     _draw_limits(first, curve)
     sep_mas = likelihood.grid.separations_mas()[likelihood.seen]
-    for axes, plane, title in (
-        (second, throughput, "Throughput"),
-        (third, likelihood.rescaling, "Noise rescaled by"),
-    ):
+    for axes, plane, title in ((second, throughput, "Throughput"), (third, likelihood.rescaling, "Noise rescaled by")):
         values = np.asarray(plane)[likelihood.seen]
         axes.plot(sep_mas, values, ".", markersize=1.5)
         axes.set(title=title, xlabel="Separation (mas)", ylim=(0, 1.1 * max(values.max(), 1)))
@@ -70,7 +60,5 @@ def _draw_limits(axes: Axes, curve: LimitCurve) -> None:
     axes.set(title=title, xlabel="Separation (mas)", ylabel=f"Flux limit ({curve.unit})")
     axes.grid(alpha=0.3, which="both")
     if (star := curve.star_flux) is not None:
-        contrast = axes.secondary_yaxis(
-            "right", (lambda f: np.divide(f, star), lambda c: np.multiply(c, star))
-        )
+        contrast = axes.secondary_yaxis("right", (lambda f: np.asarray(f) / star, lambda c: np.asarray(c) * star))
         contrast.set_ylabel("Contrast")

@@ -17,9 +17,7 @@ _STAMPS_PER_ROW = 7
 def _stamps(maps: Sequence[LikelihoodMap], track: Track) -> tuple[np.ndarray, SkyGrid]:
     fwhm_mas = max(m.fwhm_mas for m in maps)
     grid = SkyGrid.centred(4 * fwhm_mas, fwhm_mas / 6)
-    return np.array(
-        [m.at(m.snr, grid.offsets_mas() + at) for m, at in zip(maps, track.offsets_mas, strict=True)]
-    ), grid
+    return np.array([m.at(m.snr, grid.offsets_mas() + at) for m, at in zip(maps, track.offsets_mas, strict=True)]), grid
 
 
 def search_figure(maps: Sequence[LikelihoodMap], track: Track, null_scores: np.ndarray) -> Figure:
@@ -34,9 +32,7 @@ def search_figure(maps: Sequence[LikelihoodMap], track: Track, null_scores: np.n
 
     dates = [m.date() for m in maps]
     second.errorbar(dates, track.snr, 1, fmt="o", label="measured")
-    second.plot(
-        dates, track.flux / track.sigma, "_", markersize=16, color="black", label="at the fitted flux"
-    )
+    second.plot(dates, track.flux / track.sigma, "_", markersize=16, color="black", label="at the fitted flux")
     second.axhline(0, color="0.6", linewidth=0.8)
     second.set(title="S/N in each epoch", xlabel="MJD")
     second.locator_params(axis="x", nbins=5)

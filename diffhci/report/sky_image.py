@@ -23,8 +23,6 @@ def show_sky(axes: Axes, image: np.ndarray, grid: SkyGrid, *, star: bool = True,
     offsets, half = grid.offsets_mas(), grid.pixel_scale_mas / 2
     (left, bottom), (right, top) = offsets[0, 0], offsets[-1, -1]
     axes.set_facecolor("0.85")
-    drawn = axes.imshow(
-        image, origin="lower", extent=(left + half, right - half, bottom - half, top + half), **style
-    )
+    drawn = axes.imshow(image, origin="lower", extent=(left + half, right - half, bottom - half, top + half), **style)
     label_sky_axes(axes, star=star)
     return drawn

@@ -67,7 +67,7 @@ class PSFModel(eqx.Module):
         shapes = [optics.pupil.shape, optics.lyot_stop.shape, optics.detector.shape, (count, 2), (count, 2)]
         leaves: list[Any] = [np.zeros(shape) for shape in (*shapes, count, count, count)]
         leaves += [np.asarray(star_xy, float), np.zeros(count) + star_counts, np.zeros(count) + sky_unit]
-        return cls(*[*jax.device_put(leaves), optics])
+        return cls(*jax.device_put([*leaves, optics]))
 
     @classmethod
     def from_frames(cls, frames: Frames) -> Self:

@@ -24,9 +24,7 @@ def optical_response(frames: Frames) -> OpticalResponse:
 
 def source_frames(response: AbstractResponse, frames: Frames, offset_mas: Array) -> Float[Array, "frame y x"]:
     """A source of unit flux at one sky offset, or at one offset per frame."""
-    return jax.lax.map(
-        lambda xy: response.image(*xy), (frames.pixel(offset_mas), frames.star_xy), batch_size=16
-    )
+    return jax.lax.map(lambda xy: response.image(*xy), (frames.pixel(offset_mas), frames.star_xy), batch_size=16)
 
 
 class Scene(eqx.Module):

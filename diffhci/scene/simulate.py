@@ -23,11 +23,7 @@ class SimulatedTelescope:
     """An instrument with its own unknown aberrations and pixel response, on a finer grid than fits use."""
 
     def __init__(
-        self,
-        rng: np.random.Generator,
-        instrument: str = "nircam_mask335r",
-        band: str = "F444W",
-        size: int = 91,
+        self, rng: np.random.Generator, instrument: str = "nircam_mask335r", band: str = "F444W", size: int = 91
     ) -> None:
         self._rng, self._instrument = rng, Instrument.load(instrument)
         scale_mas = self._instrument.pixel_scale_mas

@@ -22,9 +22,7 @@ _matmul = functools.partial(jnp.matmul, precision="highest")
 
 def _ranks(lowest: int, highest: int, chosen: int | None, limit: int) -> list[int]:
     if chosen is None:
-        return sorted(
-            {lowest, *np.geomspace(1, max(highest, 1), 8).round().astype(int).clip(max=highest).tolist()}
-        )
+        return sorted({lowest, *np.geomspace(1, max(highest, 1), 8).round().astype(int).clip(max=highest).tolist()})
     if not lowest <= chosen <= limit:
         raise InputError(f"A rank of {chosen} was asked for, but these frames allow {lowest} to {limit}.")
     return [chosen]
@@ -54,11 +52,7 @@ def _subtract_own_modes(data: Array, good: Array, noise: Array, rank: Array) -> 
     mean = jnp.sum(data * good, axis=0) / jnp.maximum(good.sum(axis=0), 1)
     rows = (good * (data - mean) / noise).reshape(len(data), -1)
     kept = (jnp.arange(len(data))[::-1] < rank).astype(rows.dtype)
-    return (
-        good
-        * noise
-        * (rows - _matmul(leading_projector(_matmul(rows, rows.T), kept), rows)).reshape(data.shape)
-    )
+    return good * noise * (rows - _matmul(leading_projector(_matmul(rows, rows.T), kept), rows)).reshape(data.shape)
 
 
 class AngularKlip:
@@ -68,9 +62,7 @@ class AngularKlip:
 
     def __init__(self, science: Frames, fwhm_mas: float, rank: int | None = None) -> None:
         if len(science) < 2:
-            raise InputError(
-                "One frame cannot be its own reference. Give --reference, or frames at more angles."
-            )
+            raise InputError("One frame cannot be its own reference. Give --reference, or frames at more angles.")
         self.strengths = _ranks(0, min((len(science) - 1) // 2, 100), rank, len(science) - 2)
         good = science.good
         mean = science.data.sum(axis=0) / np.maximum(good.sum(axis=0), 1)
@@ -101,9 +93,7 @@ class ReferenceKlip:
 
     strength_name, smooth = "rank", True
 
-    def __init__(
-        self, science: Frames, library: np.ndarray, fwhm_mas: float, rank: int | None = None
-    ) -> None:
+    def __init__(self, science: Frames, library: np.ndarray, fwhm_mas: float, rank: int | None = None) -> None:
         """``library`` is ``[frame, y, x]``, aligned with the science frames and finite where they are good."""
         good = science.good
         mean, seen = library.mean(axis=0), good.any(axis=0)
@@ -113,9 +103,7 @@ class ReferenceKlip:
         flat = (seen / noise).ravel() / np.linalg.norm(seen / noise)
         rows = (seen * library / noise).reshape(len(library), -1)
         rows -= np.outer(rows @ flat, flat)
-        _, sizes, modes = np.linalg.svd(
-            rows / np.linalg.norm(rows, axis=1, keepdims=True), full_matrices=False
-        )
+        _, sizes, modes = np.linalg.svd(rows / np.linalg.norm(rows, axis=1, keepdims=True), full_matrices=False)
         independent = int(np.sum(sizes > 1e-6 * sizes[0]))
         self.strengths = _ranks(1, min(independent, 100), rank, independent)
         self._fixed = jax.device_put((good, noise, np.vstack([flat, modes[: self.strengths[-1]]])))

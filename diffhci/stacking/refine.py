@@ -1,6 +1,7 @@
 """Climbing from trial orbits to the nearest peak of the score, on the smooth maps."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +16,7 @@ _STEPS = 40
 
 
 @jax.jit
-def refine(
-    stack: Stack, space: OrbitSpace, starts: Orbit, turns_deg: Array
-) -> tuple[Float[Array, " start"], Orbit]:
+def refine(stack: Stack, space: OrbitSpace, starts: Orbit, turns_deg: Array) -> tuple[Float[Array, " start"], Orbit]:
     """Scores and orbits after damped Gauss-Newton steps, with mass and parallax held by their priors.
 
     On a short arc the score is a long curved ridge. The metric of the track on the sky supplies that
@@ -56,16 +55,14 @@ def refine(
         gradient = jnp.einsum("ek,eki->i", slope, jacobian) / 2 - prior_precision * theta
         return value, gradient, squared * metric + jnp.diag(prior_precision)
 
-    def step(state: tuple[Array, ...], _: None) -> tuple[tuple[Array, ...], None]:
+    def step(state: Any, _: None) -> tuple[Any, None]:
         damping, theta, value, gradient, curvature = state
         free = ~(((theta <= lower) & (gradient < 0)) | ((theta >= upper) & (gradient > 0)))
         damped = curvature * jnp.outer(free, free) * (1 + damping / 30) + damping * jnp.eye(8)
         trial = jnp.clip(theta + jnp.linalg.solve(damped, gradient * free), lower, upper)
         seen = look(trial)
-        choose = lambda new, old: jnp.where(seen[0] > value, new, old)  # noqa: E731
-        return tuple(
-            map(choose, (jnp.maximum(damping / 3, 0.01), trial, *seen), (damping * 4, *state[1:]))
-        ), None
+        accepted, refused = (jnp.maximum(damping / 3, 0.01), trial, *seen), (damping * 4, *state[1:])
+        return jax.tree.map(lambda new, old: jnp.where(seen[0] > value, new, old), accepted, refused), None
 
     def climb(start: Orbit) -> tuple[Array, Orbit]:
         nothing = jnp.array(-jnp.inf), jnp.zeros(8), jnp.zeros((8, 8))  # so the first step only looks

@@ -65,15 +65,10 @@ class Stack(eqx.Module):
     def of(cls, maps: Sequence[LikelihoodMap], groups: tuple[int, ...]) -> Self:
         units = {group: np.median(m.sigma[m.seen]) for m, group in zip(maps, groups, strict=True)}
         gaussian = [
-            dataclasses.replace(
-                m, flux=m.significance * m.sigma / units[group], sigma=m.sigma / units[group], dof=None
-            )
+            dataclasses.replace(m, flux=m.significance * m.sigma / units[group], sigma=m.sigma / units[group], dof=None)
             for m, group in zip(maps, groups, strict=True)
         ]
-        surfaces = [
-            SkySurface.through([m.snr, np.log(np.where(m.seen, m.sigma, 1))], m.seen, m.grid)
-            for m in gaussian
-        ]
+        surfaces = [SkySurface.through([m.snr, np.log(np.where(m.seen, m.sigma, 1))], m.seen, m.grid) for m in gaussian]
         return cls(
             tables=tuple(map(_table, gaussian)),
             surfaces=jax.device_put(SkySurface.stack(surfaces)),
@@ -95,14 +90,8 @@ def _table(likelihood: LikelihoodMap) -> PixelTable:
     values = likelihood.b + 1j * likelihood.a
     if factor > 1:
         shape = ((grid.shape[0] - 1) * factor + 1, (grid.shape[1] - 1) * factor + 1)
-        grid = SkyGrid(
-            shape, (grid.star_xy[0] * factor, grid.star_xy[1] * factor), grid.pixel_scale_mas / factor
-        )
+        grid = SkyGrid(shape, (grid.star_xy[0] * factor, grid.star_xy[1] * factor), grid.pixel_scale_mas / factor)
         sigma = likelihood.sigma_at(grid.offsets_mas())
         values = np.nan_to_num(likelihood.at(likelihood.snr, grid.offsets_mas()) / sigma + 1j * sigma**-2)
-    parts = (
-        np.pad(values, 1).astype(np.complex64),
-        np.float32(grid.star_xy) + 1,
-        np.float32(grid.pixel_scale_mas),
-    )
+    parts = (np.pad(values, 1).astype(np.complex64), np.float32(grid.star_xy) + 1, np.float32(grid.pixel_scale_mas))
     return PixelTable(*jax.device_put(parts))

@@ -82,16 +82,12 @@ def orbits_needed(space: OrbitSpace, maps: Sequence[LikelihoodMap], key: Array) 
         nearest = np.sort(np.partition(np.einsum("ij,ij->i", gap, gap) / where.sum(), 32)[:32])
         dimension = np.clip(2 / np.mean(np.log(nearest[-1] / nearest[:-1])), 2, 6)
         allowed = -math.log(_KEPT_SIGNAL) / (2 * math.log(2))  # mean squared distance, in FWHM
-        needed.append(
-            3 * _PILOT / 32 * (nearest[-1] / allowed) ** (dimension / 2)
-        )  # three near enough, on average
+        needed.append(3 * _PILOT / 32 * (nearest[-1] / allowed) ** (dimension / 2))  # three near enough, on average
     return float(np.quantile(needed, 0.9))
 
 
 @jax.jit
 def _pilot_tracks(space: OrbitSpace, epochs_mjd: Array, key: Array) -> tuple[Array, Array]:
     count = _PILOT + 16 * _PROBES
-    tracks = jax.vmap(lambda orbit: orbit.offset_mas(epochs_mjd))(space.draw(key, count, count)).astype(
-        jnp.float32
-    )
+    tracks = jax.vmap(lambda orbit: orbit.offset_mas(epochs_mjd))(space.draw(key, count, count)).astype(jnp.float32)
     return tracks[:_PILOT], tracks[_PILOT:]

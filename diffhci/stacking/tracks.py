@@ -19,7 +19,7 @@ from diffhci.stacking.space import OrbitSpace, orbits_needed
 MIN_ORBITS, MAX_ORBITS = 2**20, 2**26
 _REFINED = 32
 _LISTED, _MAX_LISTED = 4, 10
-_SECURE = 0.05  # chance that Gaussian noise gives the score, if every trial orbit were independent
+_SECURE = 0.05
 _CHUNKS_PER_TICK = 256
 
 
@@ -30,6 +30,7 @@ class Track:
     Attributes:
         flux: The best flux of each epoch's group.
         rivals: The scores and orbits of all the peaks that were climbed with this one, itself included.
+        secure: Whether Gaussian noise could hardly give this score, even if every trial orbit were independent.
     """
 
     orbit: Orbit
@@ -39,6 +40,7 @@ class Track:
     sigma: Float[np.ndarray, " epoch"]
     flux: Float[np.ndarray, " epoch"]
     rivals: tuple[np.ndarray, Orbit]
+    secure: bool
 
     def mean_flux(self) -> float:
         """The inverse-variance mean over the epochs, which must share a unit."""
@@ -57,18 +59,11 @@ class Searcher:
     """One bank of trial orbits, for a set of maps and for their nulls. Use it with float64 on."""
 
     def __init__(
-        self,
-        maps: Sequence[LikelihoodMap],
-        groups: tuple[int, ...],
-        space: OrbitSpace,
-        seed: int,
-        n_orbits: int | None,
+        self, maps: Sequence[LikelihoodMap], groups: tuple[int, ...], space: OrbitSpace, seed: int, n_orbits: int | None
     ) -> None:
         self.maps, self.groups, self.space, self._seed = list(maps), groups, space, seed
         self.orbits_needed = orbits_needed(space, maps, jax.random.key(seed + 1))
-        self._chunks = math.ceil(
-            (n_orbits or np.clip(self.orbits_needed, MIN_ORBITS, MAX_ORBITS)) / kernel.CHUNK
-        )
+        self._chunks = math.ceil((n_orbits or np.clip(self.orbits_needed, MIN_ORBITS, MAX_ORBITS)) / kernel.CHUNK)
         self.n_orbits = self._chunks * kernel.CHUNK
 
     def best_track(self, maps: Sequence[LikelihoodMap]) -> Track:
@@ -79,7 +74,9 @@ class Searcher:
         sigma = np.array([m.sigma_at(offset) for m, offset in zip(maps, offsets_mas, strict=True)])
         b, a = (np.bincount(self.groups, np.nan_to_num(values)) for values in (snr / sigma, sigma**-2))
         flux = (b / np.where(a > 0, a, np.nan))[list(self.groups)]
-        return Track(orbit, float(scores.max()), np.asarray(offsets_mas), snr, sigma, flux, (scores, orbits))
+        score = float(scores.max())
+        secure = single_track_tail(score, max(self.groups) + 1) * self.n_orbits < _SECURE
+        return Track(orbit, score, np.asarray(offsets_mas), snr, sigma, flux, (scores, orbits), secure)
 
     def tracks(self) -> tuple[list[Track], list[LikelihoodMap]]:
         """Tracks in turn, each found with those before it subtracted; and the maps less the secure ones."""
@@ -87,10 +84,7 @@ class Searcher:
         maps = empty = self.maps
         for count in range(_MAX_LISTED):
             found.append(self.best_track(maps))
-            secure = (
-                maps is empty
-                and single_track_tail(found[-1].score, max(self.groups) + 1) < _SECURE / self.n_orbits
-            )
+            secure = maps is empty and found[-1].secure
             maps = subtract_track(maps, found[-1])
             if secure:
                 empty = maps
@@ -102,17 +96,13 @@ class Searcher:
         """The best scores of whole searches, refinement included, with each epoch turned at random."""
         stack = Stack.of(empty, self.groups)
         turns_deg = np.random.default_rng(self._seed).uniform(0, 360, (count, len(empty)))
-        return np.array(
-            [self._peaks(stack, turns)[0].max() for turns in progress(turns_deg, "Null searches")]
-        )
+        return np.array([self._peaks(stack, turns)[0].max() for turns in progress(turns_deg, "Null searches")])
 
     def _peaks(self, stack: Stack, turns_deg: np.ndarray) -> tuple[np.ndarray, Orbit]:
         best, key = kernel.empty_top_list(), jax.random.key(self._seed)
         for first in progress(range(0, self._chunks, _CHUNKS_PER_TICK), "Scanning orbits"):
             span = np.array([first, min(first + _CHUNKS_PER_TICK, self._chunks)], np.int32)
-            best = jax.block_until_ready(
-                kernel.scan(best, stack, self.space, key, span, np.float32(turns_deg))
-            )
+            best = jax.block_until_ready(kernel.scan(best, stack, self.space, key, span, np.float32(turns_deg)))
         orbits = jax.tree.map(lambda element: np.asarray(element, float), best[1])
         tracks = _offsets(jax.tree.map(lambda element: element[:, None], orbits), REFERENCE_MJD + stack.days)
         chosen = _distinct_first(np.asarray(tracks) / stack.fwhm_mas[:, None])[:_REFINED]
@@ -130,7 +120,7 @@ def _distinct_first(tracks_fwhm: np.ndarray) -> np.ndarray:
 
 def subtract_track(maps: Sequence[LikelihoodMap], track: Track) -> list[LikelihoodMap]:
     """An epoch that shows the source by itself loses its own flux; the others lose their group's."""
-    fluxes = np.maximum(np.nan_to_num(np.where(track.snr > 5, track.snr * track.sigma, track.flux)), 0)
+    fluxes = np.fmax(np.where(track.snr > 5, track.snr * track.sigma, track.flux), 0).tolist()
     return [m.without(offset, flux) for m, offset, flux in zip(maps, track.offsets_mas, fluxes, strict=True)]
 
 
