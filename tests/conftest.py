@@ -20,3 +20,9 @@ def float64():
     """Tests run in JAX's default precision, as users do, unless they ask for this."""
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compilation_cache(tmp_path_factory):
+    """Keep the command line's cache out of the user's home folder."""
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))

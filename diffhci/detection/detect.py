@@ -138,7 +138,8 @@ def detect(method: Method, field: Field, seed: int, **labels: Any) -> Detection:
             f"Planets are subtracted with the star almost everywhere: the frames turn by only "
             f"{np.ptp(np.unwrap(frames.angle_deg, period=360)):.2g} degrees. Are the angles in degrees?"
         )
-    noise = rescale(snr, grid, fwhm_mas, sources[:, 1:])
+    sources_snr = sources[:, 0] * _at(np.sqrt(matched.a) * throughput / tuned.scatter(snr), grid, sources[:, 1:])
+    noise = rescale(snr, grid, fwhm_mas, sources[:, 1:], sources_snr)
     sigma = np.where(np.isfinite(snr), noise.factor / (np.sqrt(matched.a) * throughput), np.nan)
     empty = LikelihoodMap(
         flux=snr / noise.factor * sigma,

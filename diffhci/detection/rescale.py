@@ -36,7 +36,9 @@ class Rescaling:
     samples: float
 
 
-def rescale(snr: np.ndarray, grid: SkyGrid, fwhm_mas: float, sources_mas: np.ndarray) -> Rescaling:
+def rescale(
+    snr: np.ndarray, grid: SkyGrid, fwhm_mas: float, sources_mas: np.ndarray, sources_snr: np.ndarray
+) -> Rescaling:
     """The rms of ``snr`` at each position's separation, leaving out that position and the sources.
 
     With the position left out, ``snr / factor`` follows Student's law (Mawet et al. 2014, ApJ 792, 97).
@@ -46,8 +48,10 @@ def rescale(snr: np.ndarray, grid: SkyGrid, fwhm_mas: float, sources_mas: np.nda
     offsets_mas = grid.offsets_mas()
     sep, fwhm_px = grid.separations_mas() / fwhm_mas, fwhm_mas / grid.pixel_scale_mas
     empty = np.isfinite(snr)
-    for source_mas in sources_mas:
-        empty &= np.linalg.norm(offsets_mas - source_mas, axis=-1) > EXCLUSION_FWHM * fwhm_mas
+    for source_mas, source_snr in zip(sources_mas, sources_snr, strict=True):
+        # The brighter a source, the further out the errors in its template stand above the noise.
+        radius_fwhm = np.clip(1 + source_snr / 8, EXCLUSION_FWHM, 2 * EXCLUSION_FWHM)
+        empty &= np.linalg.norm(offsets_mas - source_mas, axis=-1) > radius_fwhm * fwhm_mas
     power = np.where(empty, snr, 0) ** 2
 
     ring = np.stack([_ring_sum(power, sep, _WINDOW_FWHM), _ring_sum(empty, sep, _WINDOW_FWHM)])
@@ -112,4 +116,5 @@ def _correlation_area(snr: np.ndarray, fwhm_px: float) -> float:
     lags = tuple(slice(size - 1 - reach, size + reach) for size in snr.shape)
     products, pairs = (signal.correlate(image, image)[lags] for image in (np.where(known, snr, 0), known * 1.0))
     covariance = products / np.maximum(pairs, 1)
-    return float(np.sum((covariance / covariance[reach, reach]) ** 2))
+    noise_share = np.sum(1 / np.maximum(pairs, 1))  # each lag's estimate has a variance of area / pairs
+    return float(np.sum((covariance / covariance[reach, reach]) ** 2) / (1 + min(noise_share, 1)))

@@ -18,7 +18,7 @@ _DO_NOT_USE = 1
 
 
 def expand(inputs: Any, folder: Path = Path()) -> list[Any]:
-    """A list of paths and arrays, from one or several of them. Patterns such as ``*.fits`` are expanded, from ``folder``."""
+    """A list of inputs from one or several. Paths and patterns such as ``*.fits`` count from ``folder``."""
     items = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
     expanded = []
     for item in items:

@@ -53,7 +53,7 @@ def corner_figure(draws: Mapping[str, np.ndarray]) -> Figure:
     grid = figure.add_gridspec(count, count, left=margin, bottom=margin, right=0.99, top=0.99, wspace=0.06, hspace=0.06)
     columns = [_with_round_numbers(name, values.ravel()) for name, values in draws.items()]
     spans = [tuple(np.quantile(values, [0.002, 0.998])) for _, values in columns]
-    for row, column in ((row, column) for row in range(count) for column in range(row + 1)):
+    for row, column in ((i, j) for i in range(count) for j in range(i + 1)):
         axes = figure.add_subplot(grid[row, column])
         (x_name, x), (y_name, y) = columns[column], columns[row]
         if row == column:

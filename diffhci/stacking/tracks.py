@@ -19,7 +19,7 @@ from diffhci.stacking.space import OrbitSpace, orbits_needed
 MIN_ORBITS, MAX_ORBITS = 2**20, 2**26
 _REFINED = 32
 _LISTED, _MAX_LISTED = 4, 10
-_SECURE = 0.05
+_SECURE = 1e-4  # strict, since refinement multiplies the trials, and subtracting a noise track would lower the nulls
 _CHUNKS_PER_TICK = 256
 
 
@@ -75,7 +75,7 @@ class Searcher:
         b, a = (np.bincount(self.groups, np.nan_to_num(values)) for values in (snr / sigma, sigma**-2))
         flux = (b / np.where(a > 0, a, np.nan))[list(self.groups)]
         score = float(scores.max())
-        secure = single_track_tail(score, max(self.groups) + 1) * self.n_orbits < _SECURE
+        secure = single_track_tail(score, max(self.groups) + 1) * max(self.n_orbits, self.orbits_needed) < _SECURE
         return Track(orbit, score, np.asarray(offsets_mas), snr, sigma, flux, (scores, orbits), secure)
 
     def tracks(self) -> tuple[list[Track], list[LikelihoodMap]]:
@@ -133,4 +133,5 @@ def false_alarm_prob(score: float | np.ndarray, null_scores: np.ndarray) -> np.n
     nulls = null_scores**2 / 2
     scale = max(nulls.std(ddof=1) * math.sqrt(6) / math.pi, 1.0)
     mode = nulls.mean() - np.euler_gamma * scale
+    scale *= 1 + len(nulls) ** -0.5  # one standard error wider, since errors in it do not cancel in the tail
     return -np.expm1(-np.exp(np.minimum(mode - np.square(score) / 2, 50 * scale) / scale))

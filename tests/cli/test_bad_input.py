@@ -1,0 +1,105 @@
+"""Each fault gives one line that names it, a non-zero exit, and no result."""
+
+import dataclasses
+import shlex
+
+import numpy as np
+import pytest
+from astropy.io import fits
+
+from diffhci.cli.main import main
+from diffhci.io.maps import write_map
+from tests.synthetic import noise_map
+
+ADI = "--angles angles.txt --fwhm-mas 40 --pixel-scale-mas 10"
+STAR = "--mass-msun 1 --parallax-mas 30"
+SYSTEM = "[star]\nmass_msun = 1\nparallax_mas = 30\n"
+
+FAULTS = {
+    f"reduce absent.fits {ADI}": "No such file: absent.fits",
+    f"reduce 'absent*.fits' {ADI}": "No file matches",
+    f"reduce angles.txt {ADI}": "not a readable FITS",
+    f"reduce cut.fits {ADI}": "cut short",
+    f"reduce line.fits {ADI}": "has shape (40,)",
+    f"reduce four.fits {ADI}": "has shape (2, 5, 41, 41)",
+    f"reduce even.fits {ADI}": "--star-xy",
+    f"reduce cube.fits cube.fits {ADI}": "given twice",
+    f"reduce cube.fits {ADI} --star-xy 80 3": "outside",
+    f"reduce cube.fits {ADI} --reference even.fits --star-xy 20 20": "different shapes",
+    f"reduce cube.fits {ADI} --method klipp": "Did you mean 'klip'",
+    f"reduce cube.fits {ADI} --method flip-paper": "no optical model",
+    f"reduce cube.fits {ADI} --method residual": "one finished image",
+    f"reduce cube.fits {ADI} --rank 9": "allow 0 to 3",
+    f"reduce cube.fits {ADI} --mjd 2460000.5": "Julian date",
+    f"reduce cube.fits {ADI} --psf cube.fits": "one PSF image",
+    f"reduce cube.fits {ADI} --angles short.txt": "4 angles but there are 5",
+    f"reduce cube.fits {ADI} --pixel-scale-mas 0.01": "arcsec",
+    f"reduce cube.fits {ADI} --fwhm-mas 4": "in mas",
+    f"reduce cube.fits {ADI} --fwhm-mas -4": "positive",
+    "reduce cube.fits --fwhm-mas 40 --pixel-scale-mas 10": "--angles",
+    "reduce cube.fits --angles angles.txt --fwhm-mas 40": "--pixel-scale-mas",
+    "reduce cube.fits --angles angles.txt --pixel-scale-mas 10": "--psf",
+    "reduce bar.fits": "MASKALWB",
+    "reduce jwst.fits --instrument MASK430R": "taken with the mask MASK335R",
+    "reduce jwst.fits": "shows no star",
+    "reduce cube.fits --instrument MASK999R": "Unknown instrument or mask 'MASK999R'",
+    "reduce cube.fits --instrument MASK335R --angles 0": "--filter",
+    f"search a.fits {STAR} --sma-au 5 14": "two or more epochs",
+    f"search a.fits cube.fits {STAR} --sma-au 5 14": "no FLUX extension",
+    f"search a.fits undated.fits {STAR} --sma-au 5 14": "undated.fits has no date",
+    f"search a.fits again.fits {STAR} --sma-au 5 14": "same date and band",
+    f"search a.fits b.fits {STAR} --sma-au 14 5": "increasing",
+    f"search a.fits b.fits {STAR} --sma-au 0.1 0.5": "never seen",
+    f"search a.fits b.fits {STAR} --sma-au 5 14 --score best": "Unknown flux model",
+    "fit a.fits --mass-msun 1 2 3 --parallax-mas 30": "mass_msun",
+    "fit a.fits --mass-msun 1 --parallax-mas -30": "positive",
+    f"fit {STAR}": "nothing to fit",
+    f"fit a.fits --limits curve.csv {STAR}": "threshold_sigma",
+    "run absent.toml": "No such file",
+    "run angles.txt": "not valid TOML",
+    "run typo.toml": "Did you mean 'reference'",
+    "run missing.toml": "No such file: gone.fits",
+    "run prior.toml": "Did you mean 'LogUniform'",
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder, rng = tmp_path_factory.mktemp("inputs"), np.random.default_rng(0)
+    for name, shape in {"cube": (5, 41, 41), "even": (5, 40, 40), "four": (2, 5, 41, 41), "line": (40,)}.items():
+        fits.writeto(folder / f"{name}.fits", rng.normal(size=shape))
+    (folder / "cut.fits").write_bytes((folder / "cube.fits").read_bytes()[:20_000])
+    for name, mask in {"bar": "MASKALWB", "jwst": "MASKA335R"}.items():
+        header = fits.Header({"CORONMSK": mask, "FILTER": "F444W", "ROLL_REF": 0.0, "CRPIX1": 50, "CRPIX2": 50})
+        fits.writeto(folder / f"{name}.fits", rng.normal(size=(99, 99)), header)
+    for name, mjd in {"a": 58000, "again": 58000, "b": 59000}.items():
+        write_map(noise_map(rng, mjd), folder / f"{name}.fits")
+    write_map(dataclasses.replace(noise_map(rng, 0), epoch_mjd=np.nan), folder / "undated.fits")
+    texts = {
+        "angles.txt": "0\n10\n20\n30\n40\n",
+        "short.txt": "0\n10\n20\n30\n",
+        "curve.csv": "sep_mas,flux_limit\n100,2\n200,1\n",
+        "typo.toml": SYSTEM + '[[epoch]]\nscience = "cube.fits"\nreferences = "cube.fits"',
+        "missing.toml": SYSTEM + '[[epoch]]\nscience = "cube.fits"\n[[epoch]]\nmap = "gone.fits"',
+        "prior.toml": SYSTEM + '[[epoch]]\nmap = "a.fits"\n[planet.b]\nsma_au = { Loguniform = [1, 2] }',
+    }
+    for name, text in texts.items():
+        (folder / name).write_text(text)
+    return folder
+
+
+@pytest.mark.parametrize("command", FAULTS)
+def test_fault(command, folder, monkeypatch, capsys):
+    monkeypatch.chdir(folder)
+    before = set(folder.iterdir())
+    assert main([*shlex.split(command), "--out", "result"]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert FAULTS[command] in line
+    assert set(folder.iterdir()) == before
+
+
+def test_a_missing_option_is_one_line(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["search", "a.fits", "--out", "result"])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "--mass-msun" in line

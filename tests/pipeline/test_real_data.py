@@ -1,0 +1,113 @@
+"""The jobs on real observations, with default settings. True values come from the data's READMEs."""
+
+import functools
+
+import numpy as np
+import pytest
+from astropy.io import fits
+from astropy.table import Table
+
+import diffhci as dh
+from diffhci.cli.main import main
+from tests.demo_check import NAMES, saved_positions
+from tests.jwst_injection import calints, independent_optics, recover
+from tests.synthetic import kepler_offset
+
+
+def command(*arguments):
+    assert main([str(argument) for argument in arguments]) == 0
+
+
+def test_planets_injected_into_g_7_34_come_back(data, tmp_path):
+    science, reference = calints(data, 5), calints(data, 3)
+    command("reduce", science, "--reference", reference, "--out", tmp_path / "clean")
+    assert Table.read(tmp_path / "clean/candidates.ecsv")["false_alarm_prob"].min() > 0.01
+    clean, optics = dh.read_map(tmp_path / "clean/likelihood.fits"), independent_optics(data)
+    assert 0.85 < np.nanstd(clean.snr) < 1.15
+
+    rng, misses, ratios = np.random.default_rng(0), [], []
+    for _ in range(4):
+        sep_mas, pa_deg = (
+            350 * 6 ** ((np.arange(5) + rng.uniform(size=5)) / 5),
+            rng.uniform(0, 360) + 137.5 * np.arange(5),
+        )
+        planets = list(zip(sep_mas, pa_deg, rng.permutation([10, 10, 15, 30, 100]), strict=True))
+        reduce = functools.partial(dh.reduce, reference=reference)
+        miss, ratio, others = recover(reduce, clean, optics, science, tmp_path, planets)
+        assert not others
+        misses, ratios = [*misses, *miss], [*ratios, *ratio]
+    print(f"20 planets: worst miss {max(misses):.2f} px, flux ratio {np.mean(ratios):.3f} +/- {np.std(ratios):.3f}")
+    assert max(misses) < 0.5
+    assert abs(np.mean(ratios) - 1) < 0.15
+
+
+def test_hip_65426_b_is_the_best_candidate_and_no_side_lobe_is_listed(data):
+    result = dh.reduce(data / "jwst/hip65426/hip65426_f444w_mask335r.fits", reference=calints(data, 3), angles=0)
+    frames = result.frames
+    corner = (
+        160 - frames.shape[0] // 2 - np.array([0, 1])
+    )  # the star fits at (159.8, 159.35), so the cut is round (160, 159)
+    best, *others = (frames.pixel(candidate.offset_mas)[0] + corner for candidate in result.candidates)
+    print(f"{result.headline()} At pixel {best.round(2)}; {len(others)} other candidates.")
+    assert np.linalg.norm(best - [153.7, 170.7]) < 1
+    assert result.candidates[0].flux == pytest.approx(135e-6, rel=0.2)
+    lobes = best + np.array([(x, y) for x in (-6.3, 6.3) for y in (-11, 11)] + [(-12.7, 0), (12.7, 0)])
+    assert all(np.linalg.norm(lobes - other, axis=1).min() > 3 for other in others)
+
+
+def test_klip_takes_both_rolls_and_a_library_in_f356w(data):
+    files = [calints(data, number, "F356W") for number in (3, 4, 5, 6)]
+    visit = dh.read([*files, calints(data, 5)], filter="F356W", target="G-7-34")
+    at, flux = np.array([-600.0, 750.0]), 2e-5
+    light = dh.Scene(dh.optical_response(visit.science), [dh.FixedSource(at, flux)])(visit.science)
+    result = dh.reduce(visit.science.replace(data=visit.science.data + light), reference=visit.reference, method="klip")
+    assert len(visit.science) == len(visit.reference) == 2
+    assert np.linalg.norm(result.candidates[0].offset_mas - at) < 10
+    assert result.candidates[0].flux == pytest.approx(flux, rel=0.1)
+    assert all(candidate.false_alarm_prob > 0.01 for candidate in result.candidates[1:])
+
+
+def adi(data, name, psf, scale_mas):
+    folder = data / "adi" / name
+    result = dh.reduce(folder / "cube.fits", angles=folder / "angles.fits", psf=folder / psf, pixel_scale_mas=scale_mas)
+    print(result.headline(), result.record.diagnostics)
+    assert all(candidate.false_alarm_prob > 0.01 for candidate in result.candidates[1:])
+    return result.candidates[0], result.record.diagnostics
+
+
+def test_beta_pic_b(data):
+    best, diagnostics = adi(data, "naco_betapic", "psf_normalised.fits", 27.19)
+    assert best.sep_mas == pytest.approx(452, abs=10)
+    assert best.pa_deg == pytest.approx(211.2, abs=1.5)
+    assert 600 < best.flux < 800
+    assert 0.85 < diagnostics["snr_scatter_held_out"] < 1.15
+    assert diagnostics["independent_samples"] >= 200
+
+
+def test_kappa_and_b_in_nine_frames(data):
+    best, _ = adi(data, "nirc2_kappa_and", "psf.fits", 9.971)
+    assert best.sep_mas == pytest.approx(910, abs=6)
+    assert best.pa_deg == pytest.approx(50.1, abs=0.5)
+
+
+def test_hd_95086_b_through_four_epochs(data, tmp_path):
+    dates = (57539, 57883, 58124, 58586)
+    pixels = np.array([(34.81, 19.73), (34.08, 19.64), (33.44, 20.12), (31.99, 20.60)])
+    for k, mjd in enumerate(dates):
+        options = f"--method residual --fwhm-mas 57 --pixel-scale-mas 12.25 --star-xy 62 62 --mjd {mjd}".split()
+        command("reduce", data / f"orbits/images/hd95086_epoch{k}.fits", *options, "--out", tmp_path / f"{k}")
+    maps, star = sorted(tmp_path.glob("?/likelihood.fits")), ["--mass-msun", 1.59, 0.05, "--parallax-mas", 11.6, 0.03]
+    assert not fits.getheader(maps[0], "FLUX")["THRUCORR"]
+    command("search", *maps, *star, "--sma-au", 30, 100, "--out", tmp_path / "search")
+    command("fit", *maps, *star, "--out", tmp_path / "fit")
+
+    def miss(offsets_mas):
+        return np.linalg.norm(62 + offsets_mas * np.array([-1, 1]) / 12.25 - pixels, axis=-1)
+
+    best = Table.read(tmp_path / "search/tracks.ecsv")[0]
+    track = miss(np.array([kepler_offset([best[name] for name in NAMES], mjd) for mjd in dates]))
+    draws = miss(saved_positions(tmp_path / "fit/posterior.nc", dates))
+    print(f"track misses {track.round(2)} px; 99% of draws within {np.quantile(draws, 0.99, axis=0).round(2)} px")
+    assert track.max() < 1
+    assert best["false_alarm_prob"] < 1e-6
+    assert np.quantile(draws, 0.99, axis=0).max() < 1
