@@ -65,7 +65,10 @@ class Probes:
 def track_probes(
     method: Method, data: np.ndarray, residuals: Callable[[int], Any], matched: MatchedFilter, rng: np.random.Generator
 ) -> dict[int, float]:
-    """The geometric mean S/N of injected planets at each strength, until it is clearly past its peak."""
+    """The geometric mean S/N of injected planets at each strength.
+
+    An iterative fit, whose every step costs time, is left once it is clearly past its peak.
+    """
     probes = Probes(matched, residuals(method.strengths[len(method.strengths) // 2]), rng)
     with_probes = method(data + probes.light)
     snr: dict[int, float] = {}
@@ -73,7 +76,7 @@ def track_probes(
         residual = residuals(strength)
         kept = np.maximum(probes.surviving(with_probes(strength) - residual), 0.01)
         snr[strength] = float(np.exp(np.mean(np.log(kept * probes.fluxes / probes.flux_noise(residual)))))
-        if max(list(snr.values())[-2:]) < 0.95 * max(snr.values()):
+        if not method.smooth and max(list(snr.values())[-2:]) < 0.95 * max(snr.values()):
             break
     return snr
 

@@ -1,16 +1,14 @@
 """Pixel weights for the matched filter, from the residuals themselves."""
 
-import math
-
 import numpy as np
 from scipy import ndimage
 
 from diffhci.core.radial import radial_scatter, robust_scatter
 from diffhci.detection.field import Field
+from diffhci.detection.spikes import find_spikes
 
 _MAX_SAMPLES = 100_000
 _TAIL_DOF = 5
-_SPIKE_SIGMA = 5.0
 _FRAMES_FOR_LOCAL_SCATTER = 5
 
 
@@ -23,7 +21,7 @@ def pixel_weights(field: Field, data: np.ndarray, residual: np.ndarray) -> np.nd
     """
     frames, fwhm_mas = field.frames, field.response.fwhm_mas
     sep_mas = frames.separations_mas()
-    good = frames.good & ~_spikes(field, residual)
+    good = frames.good & ~find_spikes(frames, residual, fwhm_mas)
     filtered = np.where(good, field.high_pass(np.where(good, residual, 0)), 0)
     scatter = radial_scatter(filtered, sep_mas, fwhm_mas).astype(np.float32)
     by_frame = [robust_scatter(image[image != 0]) if image.any() else np.inf for image in filtered / scatter]
@@ -42,22 +40,6 @@ def pixel_weights(field: Field, data: np.ndarray, residual: np.ndarray) -> np.nd
     usable = usable[:: 1 + usable.size // _MAX_SAMPLES]
     powers = _fit_log_variance(features.reshape(sep_mas.size, -1)[usable % sep_mas.size], scaled.flat[usable])
     return (good / (scatter**2 * np.exp(features @ powers))).astype(np.float32)
-
-
-def _spikes(field: Field, residual: np.ndarray) -> np.ndarray:
-    """Hot pixels and cosmic rays: significant, and far sharper than the PSF lets any source be."""
-    frames = field.frames
-    neighbour_share = math.exp(-4 * math.log(2) / field.fwhm_px**2)
-    limit = _SPIKE_SIGMA * radial_scatter(frames.good * residual, frames.separations_mas(), field.response.fwhm_mas)
-    spikes = frames.good & (np.abs(residual) > limit)
-    k, y, x = np.nonzero(spikes)
-    around = [
-        (k, np.clip(y + dy, 0, frames.shape[0] - 1), np.clip(x + dx, 0, frames.shape[1] - 1))
-        for dy, dx in ((0, 1), (0, -1), (1, 0), (-1, 0))
-    ]
-    shares = [np.where(frames.good[place], residual[place] / residual[k, y, x], 1) for place in around]
-    spikes[k, y, x] = np.median(shares, axis=0) < 0.4 * neighbour_share
-    return spikes
 
 
 def _fit_log_variance(features: np.ndarray, values: np.ndarray) -> np.ndarray:

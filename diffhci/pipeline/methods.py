@@ -9,6 +9,7 @@ import numpy as np
 from diffhci.core.errors import InputError
 from diffhci.core.frames import Frames
 from diffhci.detection.method import Method
+from diffhci.detection.spikes import find_spikes
 from diffhci.flip import paper
 from diffhci.flip.recipe import PAPER_RECIPE, Recipe
 from diffhci.io.folder import PathLike
@@ -69,7 +70,10 @@ def _flip_paper(inputs: MethodInputs) -> tuple[Method, Frames]:
 
 def _klip(inputs: MethodInputs) -> tuple[Method, Frames]:
     if inputs.reference is None:
-        return AngularKlip(inputs.science, inputs.fwhm_mas, inputs.rank), inputs.science
+        # A cosmic ray would take a mode for itself, and so hide from the check on the residuals.
+        change = inputs.science.data - np.median(inputs.science.data, axis=0)
+        science = inputs.science.masked(find_spikes(inputs.science, change, inputs.fwhm_mas))
+        return AngularKlip(science, inputs.fwhm_mas, inputs.rank), science
     science, library = aligned_library(inputs.science, inputs.reference)
     return ReferenceKlip(science, library, inputs.fwhm_mas, inputs.rank), science
 

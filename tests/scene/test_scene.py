@@ -44,7 +44,7 @@ def test_gradients_match_finite_differences_from_elements_and_wavefronts_to_pixe
         step = 1e-6 * rng.normal(size=np.shape(value))
         difference = (summed_pixels(point | {name: value + step}) - summed_pixels(point | {name: value - step})) / 2
         assert difference != 0
-        assert np.sum(gradient[name] * step) == pytest.approx(difference, rel=1e-5), name
+        assert np.sum(gradient[name] * step) == pytest.approx(float(difference), rel=1e-5), name
 
 
 def test_a_planet_lands_where_each_roll_puts_it():

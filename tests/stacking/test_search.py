@@ -64,7 +64,7 @@ def test_two_faint_planets_are_found_in_turn_and_nothing_else_is():
     rng = np.random.default_rng(1)
     result = dh.search([noise_map(rng, mjd, [(B, 4.5), (C, 3.6)]) for mjd in DATES], nulls=30, **SYSTEM)
     assert miss_mas(result.tracks[0], B) < 20
-    assert miss_mas(result.tracks[1], C) < 20
+    assert miss_mas(result.tracks[1], C) < 40  # a FWHM: at S/N 3.6, the first and last positions are loose
     assert (result.table()["false_alarm_prob"] < 0.01).tolist()[:3] == [True, True, False]
     assert result.table()["flux"][0] == pytest.approx(4.5, abs=1.4)
 

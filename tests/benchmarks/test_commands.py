@@ -1,0 +1,51 @@
+"""Time and peak memory of each command in its own process, and the demo over five seeds."""
+
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+
+from tests.demo_check import check_demo
+from tests.jwst_injection import calints
+
+
+def measure(label, cache, *arguments):
+    start = time.perf_counter()
+    command = [sys.executable, "-m", "diffhci", *map(str, arguments), "--overwrite"]
+    process = subprocess.Popen(command, env=os.environ | {"XDG_CACHE_HOME": str(cache)}, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    peak_gb = usage.ru_maxrss / 1e6
+    print(f"\n{label}: {time.perf_counter() - start:.0f} s, {peak_gb:.2f} GB")
+    assert status == 0
+    assert peak_gb < 4
+
+
+@pytest.fixture(scope="module")
+def demos(tmp_path_factory):
+    return tmp_path_factory.mktemp("demos")
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_demo(demos, seed):
+    """The first seed starts with an empty compilation cache."""
+    measure(f"demo, seed {seed}", demos / "cache", "demo", "--seed", seed, "--out", demos / f"{seed}")
+    check_demo(demos / f"{seed}")
+
+
+def test_search_and_fit_on_the_demos_maps(demos, tmp_path):
+    maps = sorted(demos.glob("0/epoch-*/likelihood.fits"))
+    system = ["--mass-msun", 0.9, 0.04, "--parallax-mas", 180, 0.1, "--sma-au", 3, 30]
+    for command in ("search", "fit"):
+        for state in ("cold", "warm"):
+            measure(f"{command}, {state}", tmp_path / command, command, *maps, *system, "--out", tmp_path / "out")
+
+
+def test_reduce(data, tmp_path):
+    naco = data / "adi/naco_betapic"
+    adi = ["--angles", naco / "angles.fits", "--psf", naco / "psf_normalised.fits", "--pixel-scale-mas", 27.19]
+    jobs = {"G 7-34": [calints(data, 5), "--reference", calints(data, 3)], "beta Pic": [naco / "cube.fits", *adi]}
+    for name, arguments in jobs.items():
+        for state in ("cold", "warm"):
+            measure(f"{name}, {state}", tmp_path / name, "reduce", *arguments, "--out", tmp_path / "out")
