@@ -1,8 +1,14 @@
 import os
 from pathlib import Path
 
-import jax
 import pytest
+
+# Parallel workers each keep to their own cores: thread pools that compete run several times slower.
+if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
+    cores, count = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+    os.sched_setaffinity(0, cores[int(worker[2:]) % count :: count] or cores)
+
+import jax
 
 DATA = Path(os.environ.get("DIFFHCI_DATA", Path(__file__).parents[2] / "shared" / "data"))
 
@@ -24,5 +30,7 @@ def float64():
 
 @pytest.fixture(scope="session", autouse=True)
 def compilation_cache(tmp_path_factory):
-    """Keep the command line's cache out of the user's home folder."""
-    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    """One cache for the whole run, which also keeps the command line's out of the user's home folder."""
+    os.environ["XDG_CACHE_HOME"] = cache = str(tmp_path_factory.mktemp("cache"))
+    jax.config.update("jax_compilation_cache_dir", cache)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -12,7 +12,7 @@ from diffhci.core.errors import InputError
 from diffhci.core.sky import offset_from_pixel, pixel_from_offset, pixel_positions
 from diffhci.core.spline import fill_from_nearest, resample
 
-_PER_FRAME = ("data", "sigma", "angle_deg", "star_xy", "epoch_mjd")
+_PER_FRAME = ("data", "sigma", "angle_deg", "star_xy", "epoch_mjd", "distortion")
 
 
 class Frames(eqx.Module):
@@ -21,6 +21,7 @@ class Frames(eqx.Module):
     Attributes:
         sigma: Formal error of each pixel; 1 where the source gave none.
         angle_deg: Position angle of each frame's +y axis.
+        distortion: A matrix near the identity, from offsets on a square grid to offsets on the detector.
         pixel_scale_mas: Along x and along y.
         instrument: The optical model's name or path; empty where there is none.
         jy_per_count: For calibrated frames, the flux of a source whose pixels sum to one.
@@ -32,6 +33,7 @@ class Frames(eqx.Module):
     angle_deg: Float[np.ndarray, " frame"]
     star_xy: Float[np.ndarray, "frame 2"]
     epoch_mjd: Float[np.ndarray, " frame"]
+    distortion: Float[np.ndarray, "frame 2 2"]
     pixel_scale_mas: tuple[float, float] = eqx.field(static=True)
     band: str = eqx.field(static=True, default="")
     instrument: str = eqx.field(static=True, default="")
@@ -51,6 +53,7 @@ class Frames(eqx.Module):
             angle_deg=np.zeros(len(data)) + angle_deg,
             star_xy=np.zeros((len(data), 2)) + star_xy,
             epoch_mjd=np.zeros(len(data)) + epoch_mjd,
+            distortion=np.tile(np.eye(2), (len(data), 1, 1)),
             **labels,
         )
 
@@ -84,9 +87,10 @@ class Frames(eqx.Module):
         """A residual in units of ``sigma``; zero at bad pixels."""
         return residual / self.sigma
 
-    def pixel(self, offset_mas: Any) -> Float[Any, "frame 2"]:
+    def pixel(self, offset_mas: Any) -> Float[Any, "*shape frame 2"]:
         """Where a sky offset, or one offset per frame, falls in each frame."""
-        return pixel_from_offset(offset_mas, self.star_xy, np.array(self.pixel_scale_mas), self.angle_deg)
+        square = pixel_from_offset(offset_mas, 0, np.array(self.pixel_scale_mas), self.angle_deg)
+        return self.star_xy + square[..., :1] * self.distortion[:, :, 0] + square[..., 1:] * self.distortion[:, :, 1]
 
     def separations_mas(self) -> Float[np.ndarray, "y x"]:
         """Each pixel's distance from the star's mean position."""

@@ -11,7 +11,7 @@ from scipy import fft, ndimage
 
 from diffhci.core.errors import InputError
 from diffhci.core.frames import Frames
-from diffhci.core.sky import SkyGrid, pixel_from_offset
+from diffhci.core.sky import SkyGrid
 from diffhci.core.spline import resample
 from diffhci.optics.response import AbstractResponse, TemplateBank
 from diffhci.scene.scene import source_frames
@@ -63,9 +63,7 @@ class Field:
 
     def to_sky(self, image: np.ndarray, frame: int, order: int = 3) -> np.ndarray:
         """One frame's image, turned north up on ``grid``."""
-        frames, scale_mas = self.frames, np.array(self.frames.pixel_scale_mas)
-        xy = pixel_from_offset(self._offsets_mas, frames.star_xy[frame], scale_mas, frames.angle_deg[frame])
-        return resample(image, xy, order=order)
+        return resample(image, self.frames[frame].pixel(self._offsets_mas), order=order)
 
     @functools.cached_property
     def _offsets_mas(self) -> np.ndarray:

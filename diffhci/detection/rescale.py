@@ -12,7 +12,7 @@ from diffhci.core.tails import significance
 EXCLUSION_FWHM = 1.5
 """Pixels this near to a position, or to a source, say nothing about the noise there."""
 
-_WINDOW_FWHM = 0.75
+_RING_FWHM, _RING_SHARE = 0.75, 0.2
 _SECTORS = 8
 _TAIL_EVIDENCE = 1.0  # in log likelihood; Gaussian maps pass it about once in a hundred
 
@@ -46,7 +46,7 @@ def rescale(
     They are lowered further where the map's tails are heavier than that law.
     """
     offsets_mas = grid.offsets_mas()
-    sep, fwhm_px = grid.separations_mas() / fwhm_mas, fwhm_mas / grid.pixel_scale_mas
+    sep, fwhm_px = _in_ring_widths(grid.separations_mas() / fwhm_mas), fwhm_mas / grid.pixel_scale_mas
     empty = np.isfinite(snr)
     for source_mas, source_snr in zip(sources_mas, sources_snr, strict=True):
         # The brighter a source, the further out the errors in its template stand above the noise.
@@ -54,8 +54,8 @@ def rescale(
         empty &= np.linalg.norm(offsets_mas - source_mas, axis=-1) > radius_fwhm * fwhm_mas
     power = np.where(empty, snr, 0) ** 2
 
-    ring = np.stack([_ring_sum(power, sep, _WINDOW_FWHM), _ring_sum(empty, sep, _WINDOW_FWHM)])
-    squared_weights = _ring_sum(empty, sep, _WINDOW_FWHM / math.sqrt(2))
+    ring = np.stack([_ring_sum(power, sep), _ring_sum(empty, sep)])
+    squared_weights = _ring_sum(empty, sep, math.sqrt(0.5))
     near = _nearby_sums(power, empty, sep, EXCLUSION_FWHM * fwhm_px)
     total, weight = np.where(ring[1] - near[1] > 1, ring - near[:2], np.nan)
     factor = np.sqrt(np.maximum(total, 1e-30) / weight)
@@ -69,10 +69,16 @@ def rescale(
     held_out = []
     for k in range(_SECTORS):
         others = empty & (sector != k)
-        variance = _ring_sum(power * others, sep, _WINDOW_FWHM) / np.maximum(_ring_sum(others, sep, _WINDOW_FWHM), 1e-9)
+        variance = _ring_sum(power * others, sep) / np.maximum(_ring_sum(others, sep), 1e-9)
         held_out.append((power / np.maximum(variance, 1e-30))[empty & (sector == k)])
     scatters = (math.sqrt(np.mean(values)) for values in (power[empty], np.concatenate(held_out)))
     return Rescaling(factor, dof, tail_dof, next(scatters), next(scatters), float(empty.sum() / area_px))
+
+
+def _in_ring_widths(sep_fwhm: np.ndarray) -> np.ndarray:
+    """Separation in units of a ring's width, which shrinks near the star, where the noise changes fastest."""
+    knee = _RING_FWHM / _RING_SHARE
+    return np.log(np.clip(sep_fwhm, 0.1, knee) / 0.1) / _RING_SHARE + np.maximum(sep_fwhm - knee, 0) / _RING_FWHM
 
 
 def _tail_dof(values: np.ndarray, area_px: float) -> float:
@@ -87,7 +93,7 @@ def _tail_dof(values: np.ndarray, area_px: float) -> float:
     return float(choices[np.argmax(fit), 0]) if fit.max() - fit[0] > _TAIL_EVIDENCE else math.inf
 
 
-def _ring_sum(values: np.ndarray, sep: np.ndarray, width: float) -> np.ndarray:
+def _ring_sum(values: np.ndarray, sep: np.ndarray, width: float = 1.0) -> np.ndarray:
     """At each pixel, the sum of all values weighted by a Gaussian in their difference of separation."""
     steps = 100
     index = np.round(sep * steps / width).astype(int)
@@ -104,7 +110,7 @@ def _nearby_sums(power: np.ndarray, empty: np.ndarray, sep: np.ndarray, radius_p
     steps = stride * np.arange(-(reach // stride), reach // stride + 1)
     for dy, dx in ((dy, dx) for dy in steps for dx in steps if math.hypot(dy, dx) <= radius_px):
         their_power, their_empty, their_sep = padded[:, reach + dy :, reach + dx :][:, :rows, :columns]
-        weight = their_empty * np.exp(-0.5 * ((their_sep - here) / _WINDOW_FWHM) ** 2)
+        weight = their_empty * np.exp(-0.5 * (their_sep - here) ** 2)
         sums += [weight * their_power, weight, weight**2]
     return sums * stride**2
 

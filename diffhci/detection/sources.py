@@ -19,7 +19,7 @@ type Sources = Float[np.ndarray, "source 3"]
 """Flux, and the offsets east and north in mas."""
 
 _MAX_STEPS = 12
-_TOLERANCE_SIGMA = 0.15
+_TOLERANCE_SIGMA = 0.3  # before the last step, which takes most of it away
 
 
 def without_sources(field: Field, sources: Sources) -> np.ndarray:
@@ -72,4 +72,6 @@ def fit_sources(
         move_mas = np.clip(change[:, 1:] / flux, -field.response.fwhm_mas / 4, field.response.fwhm_mas / 4)
         previous = np.hstack([flux - sources[:, :1], move_mas * flux]).ravel() / sigma, left
         sources = np.hstack([flux, sources[:, 1:] + move_mas])
-    return sources, np.asarray(subtract(without_sources(field, sources))), False
+        if settled:
+            break
+    return sources, np.asarray(subtract(without_sources(field, sources))), settled

@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 from astropy.io import fits
+from astropy.wcs import WCS
 
 from diffhci.core.errors import InputError
 from diffhci.core.frames import Frames
-from diffhci.core.sky import MAS_PER_RADIAN
+from diffhci.core.sky import MAS_PER_RADIAN, offset_from_pixel
 from diffhci.io.exposure import Exposure
 from diffhci.io.folder import FORMAT_VERSION, PathLike
 from diffhci.optics.instrument import Instrument, instrument_name
@@ -62,6 +63,7 @@ def prepare(frames: Frames, exposure: Exposure, name: str, radius_mas: float | N
         jy_per_count=1e6 * (exposure.number("PIXAR_SR") or math.prod(scale_mas) / MAS_PER_RADIAN**2),
         capacitance="CORONMSK" in header and header.get("S_IPC") != "COMPLETE",
     )
+    frames = frames.replace(distortion=frames.distortion @ _distortion(exposure, scale_mas))
     search_width = instrument.spec["grid"]["half_width_px"]
     wide = frames.cropped(frames.star_xy[0], min(half_width, max(frames.shape)) + search_width)
     reference_xy = exposure.position(MASK_KEYWORDS[1])
@@ -77,6 +79,19 @@ def prepare(frames: Frames, exposure: Exposure, name: str, radius_mas: float | N
             centre_xy = shared_xy if np.abs(shared_xy - centre_xy).max() < _SHARED_CROP_PX else centre_xy
         rolls.append(roll.cropped(centre_xy, half_width))
     return Frames.concatenate(rolls)
+
+
+def _distortion(exposure: Exposure, scale_mas: tuple[float, float]) -> np.ndarray:
+    """What the header's WCS adds to the nominal scales and roll: a skew of 0.3 degrees on NRCA5.
+
+    A WCS that disagrees with them by more than 1% was not kept up by whatever processed the file.
+    """
+    if exposure.angle_deg is None or "CTYPE1" not in exposure.header:
+        return np.eye(2)
+    with warnings.catch_warnings(action="ignore"):  # of keywords that astropy does not know
+        to_sky_mas = 3.6e6 * WCS(exposure.header, naxis=2, fix=False).pixel_scale_matrix
+    distortion = np.linalg.solve(to_sky_mas, offset_from_pixel(np.eye(2), 0, np.array(scale_mas), exposure.angle_deg).T)
+    return distortion if np.abs(distortion - np.eye(2)).max() < 0.01 else np.eye(2)
 
 
 def _mean_of_integrations(frames: Frames, *, errors_known: bool) -> Frames:

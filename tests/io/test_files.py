@@ -11,6 +11,7 @@ from diffhci.io.arrays import read_angles
 from diffhci.io.jwst import write_calints
 from diffhci.io.maps import write_map
 from diffhci.pipeline import reduction
+from tests.jwst_injection import calints
 from tests.synthetic import gaussian, kepler_offset, noise_map, speckled_image
 
 MARKUP = "<script>x</script>"
@@ -41,7 +42,7 @@ def test_a_saved_map_reads_back_whole(result, saved):
 
 def test_astropys_wcs_puts_the_planet_north_east_of_the_star(saved):
     snr, header = fits.getdata(saved / "likelihood.fits", "SNR", header=True)
-    wcs, (y, x) = WCS(header), np.unravel_index(np.nanargmax(snr), snr.shape)
+    wcs, (y, x) = WCS(header, fix=False), np.unravel_index(np.nanargmax(snr), snr.shape)
     star, planet = wcs.pixel_to_world(header["CRPIX1"] - 1, header["CRPIX2"] - 1), wcs.pixel_to_world(x, y)
     assert star.position_angle(planet).deg == pytest.approx(45)
     assert star.separation(planet).mas == pytest.approx(200 * np.sqrt(2))
@@ -128,3 +129,12 @@ def test_a_system_file_resolves_paths_corrects_north_and_applies_priors(tmp_path
     assert np.abs(posterior.predict(59000).offsets_mas.mean(axis=0) - kepler_offset(planet, 59000)).max() < 8
     assert 0.2 <= posterior.draws["ecc"].min() <= posterior.draws["ecc"].max() <= 0.5
     assert MARKUP not in (tmp_path / "out/report.html").read_text()
+
+
+def test_real_frames_place_the_sky_as_their_wcs_does(data):
+    frames = dh.read(calints(data, 5), target="G-7-34").science
+    wcs = WCS(fits.getheader(calints(data, 5), "SCI"), naxis=2, fix=False)
+    for pa_deg in range(0, 360, 45):
+        place = wcs.pixel_to_world(150, 174).directional_offset_by(np.radians(pa_deg), np.radians(2 / 3600))
+        found = frames.pixel(2000 * np.array([np.sin(np.radians(pa_deg)), np.cos(np.radians(pa_deg))])) - frames.star_xy
+        np.testing.assert_allclose(found[0], np.array(wcs.world_to_pixel(place)) - [150, 174], atol=0.02)
