@@ -65,8 +65,7 @@ def fit_sources(
             u, gains, v = np.linalg.svd(inverse_gain)
             inverse_gain = u * np.clip(gains, 0.7, 10) @ v  # a noisy secant must not throw a source away
         snr = np.abs(sources[:, 0]) / sigma[::3]
-        if np.all(_TOLERANCE_SIGMA * noise + 1e-3 * snr > np.abs(left).reshape(-1, 3).T):
-            return sources, residual, True
+        settled = bool(np.all(_TOLERANCE_SIGMA * noise + 1e-3 * snr > np.abs(left).reshape(-1, 3).T))
         change = (inverse_gain @ left * sigma).reshape(-1, 3)
         flux = np.maximum(sources[:, :1] + change[:, :1], sources[:, :1] / 3)
         move_mas = np.clip(change[:, 1:] / flux, -field.response.fwhm_mas / 4, field.response.fwhm_mas / 4)
