@@ -46,7 +46,7 @@ def build_parser() -> argparse.ArgumentParser:
     _orbit_options(fit, range_required=False)
     fit.add_argument("--flux-model", metavar="NAME", help="common-flux or free-flux (default: by band and unit)")
     fit.add_argument("--chains", type=int, metavar="N", help="NUTS chains (4)")
-    fit.add_argument("--draws", type=int, metavar="N", help="per chain, repeated until the chains agree (1000)")
+    fit.add_argument("--draws", type=int, metavar="N", help="per chain and round, in steps of 250 (1000)")
     return parser
 
 

@@ -1,18 +1,20 @@
 """Which epochs can share one flux."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from diffhci.core.errors import InputError, unknown_name
 
 FLUX_MODELS = ("auto", "common-flux", "free-flux")
+_PHYSICAL = re.compile(r"(\w*jy|jansky|contrast)$|(w|erg)\b", re.IGNORECASE)
 
 
 def flux_groups(epochs: Sequence[Any], model: str = "auto") -> tuple[int, ...]:
     """For each map or limit, the index of its flux, counting from zero in order of first use.
 
-    ``auto`` shares a flux among epochs of one band and unit. Multiples of an epoch's own PSF, and fluxes
-    that are not corrected for throughput, mean something else in each epoch, so they stay free.
+    ``auto`` shares a flux among epochs of one band and one physical unit. Counts, multiples of an epoch's
+    own PSF, and fluxes that are not corrected for throughput mean something else in each epoch.
     """
     if model not in FLUX_MODELS:
         raise unknown_name("flux model", model, FLUX_MODELS)
@@ -22,7 +24,8 @@ def flux_groups(epochs: Sequence[Any], model: str = "auto") -> tuple[int, ...]:
         raise InputError(f"A common flux needs one band and one unit, but {found}.")
 
     def shares(epoch: Any) -> bool:
-        return model == "common-flux" or (model == "auto" and epoch.throughput_corrected and epoch.unit != "PSF")
+        physical = epoch.throughput_corrected and _PHYSICAL.match(epoch.unit.strip()) is not None
+        return model == "common-flux" or (model == "auto" and physical)
 
     keys = [label if shares(epoch) else k for k, (label, epoch) in enumerate(zip(labels, epochs, strict=True))]
     order = list(dict.fromkeys(keys))

@@ -99,7 +99,8 @@ class Frames(eqx.Module):
 
     def check_matches(self, other: Self) -> None:
         """Refuse frames that cannot be reduced with these."""
-        for name, words in (("instrument", "masks"), ("band", "filters"), ("shape", "shapes")):
+        kinds = {"instrument": "masks", "band": "filters", "shape": "shapes", "pixel_scale_mas": "pixel scales"}
+        for name, words in kinds.items():
             if getattr(self, name) != getattr(other, name):
                 raise InputError(
                     f"The frames have different {words}: {getattr(self, name)!r} and {getattr(other, name)!r}. "

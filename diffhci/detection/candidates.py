@@ -10,7 +10,7 @@ from diffhci.core.sky import offset_from_polar, polar_from_offset
 from diffhci.core.tails import significance
 from diffhci.detection.false_alarm import FieldTrials
 from diffhci.detection.matched_filter import MatchedFilter
-from diffhci.detection.sources import Sources, information, peak_offset
+from diffhci.detection.sources import Sources, peak_offset
 
 TEMPLATE_ERROR = 0.2
 """The share of a source's side lobes that may be left when its modelled image is subtracted."""
@@ -66,7 +66,7 @@ def _describe(
     sigma, dof = likelihood.sigma_at(offset_mas), likelihood.at(likelihood.degrees_of_freedom, offset_mas)
     sep_mas, pa_deg = polar_from_offset(offset_mas)
     # The templates give the shape of the covariance, and the map's noise gives its size.
-    gram = information(matched, matched.templates(offset_mas))
+    gram, _ = matched.normal_equations(offset_mas[None])
     to_polar = np.diag([1, 1 / flux, 1 / flux])
     to_polar[1:, 1:] = offset_from_polar(1 / flux, pa_deg + np.array([0, 90]))
     covariance = to_polar @ np.linalg.inv(gram) @ to_polar.T * gram[0, 0] * sigma**2

@@ -7,12 +7,14 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from diffhci.core.frames import Frames
 from diffhci.detection.field import Field
 from diffhci.optics.response import AbstractResponse
 from diffhci.scene.scene import source_frames
+
+_CHUNK_VALUES = 2**20
 
 
 class MatchedFilter:
@@ -37,10 +39,21 @@ class MatchedFilter:
         """S/N before rescaling; NaN where unseen."""
         return self.b(residual) / np.sqrt(self.a)
 
-    def templates(self, offset_mas: np.ndarray) -> Float[np.ndarray, "3 frame y x"]:
-        """The filtered image of a unit source, and its derivatives east and north, per mas."""
-        field = self.field
-        return field.high_pass(np.asarray(_with_derivatives(field.response, field.frames, offset_mas)))
+    def normal_equations(self, offsets_mas: np.ndarray, residual: Any = None) -> tuple[np.ndarray, np.ndarray]:
+        """The weighted products of templates with each other, and with a residual if one is given.
+
+        Each source has three templates: its image at unit flux, and its slopes east and north, per mas.
+        """
+        field, frames, count = self.field, self.field.frames, 3 * len(offsets_mas)
+        weighted = np.zeros_like(self.weights) if residual is None else self.weigh(residual)
+        gram, projected = np.zeros((count, count)), np.zeros(count)
+        step = max(_CHUNK_VALUES // frames.data[0].size, 1)
+        for chunk in (slice(first, first + step) for first in range(0, len(frames), step)):
+            images = np.concatenate([_with_derivatives(field.response, frames[chunk], at) for at in offsets_mas])
+            templates = field.high_pass(images).reshape(count, -1)
+            gram += templates * self.weights[chunk].ravel() @ templates.T
+            projected += templates @ weighted[chunk].ravel()
+        return gram, projected
 
 
 @eqx.filter_jit

@@ -35,12 +35,6 @@ def peak_offset(snr: np.ndarray, field: Field, index: int) -> np.ndarray:
     return trials[np.argmax(np.where(inside, resample(fill_from_nearest(snr), xy), -np.inf))]
 
 
-def information(matched: MatchedFilter, templates: np.ndarray) -> np.ndarray:
-    """The weighted products of every pair of templates."""
-    flat = templates.reshape(len(templates), -1)
-    return np.stack([flat @ (matched.weights * template).ravel() for template in templates]).astype(float)
-
-
 def fit_sources(
     subtract: Callable[[Any], Any], matched: MatchedFilter, start: Sources, noise: np.ndarray
 ) -> tuple[Sources, np.ndarray, bool]:
@@ -53,10 +47,8 @@ def fit_sources(
     inverse_gain, previous = np.eye(sources.size), None
     for _ in track(range(_MAX_STEPS), "Fitting sources"):
         residual = np.asarray(subtract(without_sources(field, sources)))
-        templates = np.concatenate([matched.templates(source[1:]) for source in sources])
-        gram = information(matched, templates)
+        gram, projected = matched.normal_equations(sources[:, 1:], residual)
         sigma = np.diag(gram) ** -0.5
-        projected = templates.reshape(len(templates), -1) @ matched.weigh(residual).ravel()
         # What is left of each flux, and of each flux times a displacement, in raw sigmas.
         left = np.linalg.solve(gram * np.outer(sigma, sigma) + 1e-3 * np.eye(sigma.size), projected * sigma)
         if previous is not None:

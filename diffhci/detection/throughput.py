@@ -41,10 +41,9 @@ class Probes:
         self._matched = matched
         self.offsets_mas = offsets[resample(seen * 1.0, field.grid.pixel(offsets), order=0) > 0]
         self.fluxes = _PROBE_SNR * self.flux_noise(residual)
-        images = [field.planets(*one) for one in zip(self.offsets_mas[:, None], self.fluxes[:, None], strict=True)]
-        self.light = sum(images)
-        self._templates = [field.high_pass(image) for image in images]
-        self._overlap = np.stack([self._measure(image) for image in images], axis=1)
+        self.light = field.planets(self.offsets_mas, self.fluxes)
+        each = zip(self.offsets_mas[:, None], self.fluxes[:, None], strict=True)
+        self._overlap = np.stack([self._measure(field.planets(*one)) for one in each], axis=1)
 
     def flux_noise(self, residual: Any) -> np.ndarray:
         """The scatter of ``b / a`` at each probe's separation."""
@@ -58,8 +57,7 @@ class Probes:
         return np.linalg.lstsq(self._overlap, self._measure(change))[0]
 
     def _measure(self, frames: Any) -> np.ndarray:
-        weighted = self._matched.weigh(frames)
-        return np.array([np.vdot(template, weighted) for template in self._templates], float)
+        return self.fluxes * resample(self._matched.b(frames), self._matched.field.grid.pixel(self.offsets_mas))
 
 
 def track_probes(

@@ -90,7 +90,10 @@ def sample_orbit(
 
 
 def can_anchor(priors: Mapping[str, Any]) -> bool:
-    return all(priors[element] is None or isinstance(priors[element], dist.Distribution) for element in ELEMENTS[:6])
+    """Whether none of the six elements is fixed."""
+    return all(
+        priors.get(element) is None or isinstance(priors[element], dist.Distribution) for element in ELEMENTS[:6]
+    )
 
 
 def support(prior: dist.Distribution) -> tuple[Any, Any]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from astropy.io import fits
+from scipy import ndimage
 
 from diffhci.core.errors import InputError
 from diffhci.io.fits_file import existing_file, header_number, open_fits, read_values
@@ -81,6 +82,8 @@ def image_hdu(hdus: fits.HDUList, path: PathLike) -> Any:
 def read_exposure(item: Any, label: str) -> Exposure:
     """``label`` names an array in messages."""
     if not isinstance(item, Path):
+        if not hasattr(item, "__array__"):
+            raise InputError(f"Frames must be paths or arrays, not {type(item).__name__}. For an HDU, give its .data.")
         return Exposure(label, _as_cube(np.ma.filled(np.ma.asarray(item, np.float32), np.nan), label))
     with open_fits(item) as hdus:
         hdu = image_hdu(hdus, item)
@@ -104,6 +107,12 @@ def _as_cube(data: np.ndarray, name: str) -> np.ndarray:
             f"{name} has shape {data.shape}, but an image (y, x) or a cube (frame, y, x) is expected, "
             "of 16 pixels a side or more."
         )
-    if not np.isfinite(data).any():
-        raise InputError(f"{name} has no usable pixel: all are NaN or flagged.")
-    return data.reshape(-1, *data.shape[-2:])
+    cube = data.reshape(-1, *data.shape[-2:])
+    # Other tools fill masks and margins with zeros, which must not pass for data without noise.
+    zero = cube == 0
+    if zero.any():
+        block = np.ones((1, 3, 3), bool)
+        cube = np.where(ndimage.binary_propagation(ndimage.binary_erosion(zero, block), block, zero), np.nan, cube)
+    if not np.isfinite(cube).any():
+        raise InputError(f"{name} has no usable pixel: all are zero, NaN or flagged.")
+    return cube

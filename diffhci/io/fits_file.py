@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from astropy.io import fits
 from astropy.utils.exceptions import AstropyWarning
+from astropy.wcs import WCS
 
 from diffhci.core.errors import InputError
 from diffhci.io.folder import PathLike
@@ -66,6 +67,24 @@ def header_number(header: fits.Header, key: str, path: PathLike, default: float 
         return float(value)
     except ValueError:
         raise InputError(f"{path} has {key} = {value!r}, which is not a number.") from None
+
+
+def pixel_to_sky_mas(header: fits.Header) -> np.ndarray | None:
+    """The matrix from pixel offsets to (east, north), if the header has a celestial WCS."""
+    if not str(header.get("CTYPE1")).startswith("RA") or not {"CD1_1", "CD1_2", "CDELT1"} & set(header):
+        return None
+    with warnings.catch_warnings(action="ignore"):  # of keywords that astropy does not know
+        return 3.6e6 * WCS(header, naxis=2, fix=False).pixel_scale_matrix
+
+
+def check_north_up(header: fits.Header, path: PathLike) -> None:
+    if (matrix := pixel_to_sky_mas(header)) is not None:
+        pa_x, pa_y = np.degrees(np.arctan2(*matrix))
+        if abs(pa_y) > 0.5 or abs(pa_x + 90) > 0.5:
+            raise InputError(
+                f"{path} is not north up and east left: its WCS puts +y at position angle {pa_y % 360:.1f} and +x at "
+                f"{pa_x % 360:.1f}. Turn or flip the image; or, if that WCS is out of date, remove it."
+            )
 
 
 def header_text(text: str) -> str:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from diffhci.core.errors import InputError
@@ -36,13 +36,18 @@ def check_destination(out: PathLike | None, *, overwrite: bool) -> None:
 
 
 @contextlib.contextmanager
-def staged_folder(out: PathLike, *, overwrite: bool) -> Iterator[Path]:
-    """An empty folder whose files move into ``out`` once all are written. Other files there are kept."""
-    out = Path(out)
+def staged_folder(out: PathLike, *, overwrite: bool, inputs: Iterable[PathLike] = ()) -> Iterator[Path]:
+    """An empty folder whose files move into ``out`` once all are written. Other files there are kept.
+
+    None of ``inputs`` is ever replaced.
+    """
+    out, protected = Path(out), {Path(path).resolve() for path in inputs}
     with tempfile.TemporaryDirectory(prefix=".diffhci-", dir=_nearest_existing(out)) as staging:
         yield Path(staging)
         files = [path.relative_to(staging) for path in Path(staging).rglob("*") if path.is_file()]
         for name in files:
+            if (out / name).resolve() in protected:
+                raise InputError(f"{out / name} is an input, which the result would replace. Choose another --out.")
             _check_free(out / name, overwrite)
         for name in sorted(files, key=lambda name: name == Path(SUMMARY)):  # the summary marks completion
             (out / name).parent.mkdir(parents=True, exist_ok=True)

@@ -1,7 +1,6 @@
 """From files, arrays and options to science and reference frames."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,7 +14,7 @@ from diffhci.io import jwst
 from diffhci.io.arrays import read_angles
 from diffhci.io.dates import checked_mjd
 from diffhci.io.exposure import Exposure, read_exposure
-from diffhci.io.fits_file import primary_header
+from diffhci.io.fits_file import check_north_up, primary_header
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,12 +36,21 @@ def read_frames(
     """Each input is a path, an array or :class:`Frames`. ``subtracted`` images are already north up."""
     if not science:
         raise InputError("No science frames were given.")
+    if subtracted and options.instrument:
+        raise InputError("The residual method uses no instrument model. Give --psf or --fwhm-mas, and the pixel scale.")
+    if any(isinstance(item, Frames) for item in science) and any(value is not None for value in vars(options).values()):
+        raise InputError("Frames already carry their geometry, date and instrument. Change them with replace().")
     ready = [item for item in (*science, *reference) if isinstance(item, Frames)]
     headers = {str(item): primary_header(item) for item in (*science, *reference) if isinstance(item, Path)}
     jwst.check_one_target({str(item): headers[str(item)] for item in science if isinstance(item, Path)})
     instrument = "" if subtracted else jwst.choose_instrument(options.instrument, headers, ready)
-    bands = itertools.chain((str(h["FILTER"]) for h in headers.values() if "FILTER" in h), (f.band for f in ready))
-    options = dataclasses.replace(options, instrument=instrument, filter=options.filter or next(bands, ""))
+    bands = {str(header["FILTER"]): name for name, header in headers.items() if "FILTER" in header}
+    if options.filter is None or instrument:  # other instruments' headers may name any wheel
+        band = options.filter or next(iter([*bands, *(frames.band for frames in ready)]), "")
+        for found, name in bands.items():
+            if found.upper() != band.upper():
+                raise InputError(f"{name} was taken in the filter {found}, but this reduction is for {band}.")
+    options = dataclasses.replace(options, instrument=instrument, filter=options.filter or band)
 
     stacks = _read_science(science, options, subtracted)
     frames = Frames.concatenate(stacks)
@@ -57,12 +65,10 @@ def read_frames(
 
 def _read_science(items: Sequence[Any], options: FrameOptions, subtracted: bool) -> list[Frames]:
     if all(isinstance(item, Frames) for item in items):
-        if any(value is not None for value in (options.angles, options.star_xy, options.mjd, options.radius_mas)):
-            raise InputError("Frames already carry their angles, star, date and size. Change them with replace().")
         return list(items)
     exposures = (read_exposure(item, "The science array") for item in items)
     if options.angles is None:
-        return [_place(e, 0.0 if subtracted else _header_angle(e), options) for e in exposures]
+        return [_place(e, _header_angle(e, subtracted), options) for e in exposures]
     loaded, angles = list(exposures), read_angles(options.angles)
     counts = [len(exposure.data) for exposure in loaded]
     if angles.ndim == 0 or (options.instrument and angles.size == len(loaded)):
@@ -76,7 +82,10 @@ def _read_science(items: Sequence[Any], options: FrameOptions, subtracted: bool)
     return [_place(e, part, options) for e, part in zip(loaded, np.split(angles, np.cumsum(counts)[:-1]), strict=True)]
 
 
-def _header_angle(exposure: Exposure) -> float:
+def _header_angle(exposure: Exposure, subtracted: bool) -> float:
+    if subtracted:
+        check_north_up(exposure.header, exposure.name)
+        return 0.0
     if exposure.angle_deg is None:
         raise InputError(
             f"{exposure.name} does not say where north is. Give --angles FILE with one angle per frame, "
@@ -88,7 +97,6 @@ def _header_angle(exposure: Exposure) -> float:
 def _place(exposure: Exposure, angle_deg: Any, options: FrameOptions, science: Frames | None = None) -> Frames:
     """An exposure with its geometry and labels. ``science`` is given when the exposure is a reference."""
     measured, nominal = exposure.position(("STARCENX", "STARCENY")), exposure.position(*jwst.MASK_KEYWORDS)
-    band = str(exposure.header.get("FILTER", options.filter))
     if options.star_xy is not None and (science is None or (measured is None and nominal is None)):
         measured = np.array(options.star_xy, float)
     star_xy = next((xy for xy in (measured, nominal) if xy is not None), None)
@@ -107,7 +115,7 @@ def _place(exposure: Exposure, angle_deg: Any, options: FrameOptions, science: F
         star_xy=star_xy,
         epoch_mjd=checked_mjd(mjd, f"The date of {exposure.name}"),
         pixel_scale_mas=(0.0, 0.0),
-        band=band,
+        band=options.filter,
     )
     if options.instrument:
         return jwst.prepare(frames, exposure, options.instrument, options.radius_mas, locate=measured is None)

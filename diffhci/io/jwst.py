@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 from astropy.io import fits
-from astropy.wcs import WCS
 
 from diffhci.core.errors import InputError
 from diffhci.core.frames import Frames
 from diffhci.core.sky import MAS_PER_RADIAN, offset_from_pixel
 from diffhci.io.exposure import Exposure
+from diffhci.io.fits_file import pixel_to_sky_mas
 from diffhci.io.folder import FORMAT_VERSION, PathLike
 from diffhci.optics.instrument import Instrument, instrument_name
 from diffhci.scene.locate import locate_star
@@ -86,10 +86,9 @@ def _distortion(exposure: Exposure, scale_mas: tuple[float, float]) -> np.ndarra
 
     A WCS that disagrees with them by more than 1% was not kept up by whatever processed the file.
     """
-    if exposure.angle_deg is None or "CTYPE1" not in exposure.header:
+    to_sky_mas = pixel_to_sky_mas(exposure.header)
+    if exposure.angle_deg is None or to_sky_mas is None:
         return np.eye(2)
-    with warnings.catch_warnings(action="ignore"):  # of keywords that astropy does not know
-        to_sky_mas = 3.6e6 * WCS(exposure.header, naxis=2, fix=False).pixel_scale_matrix
     distortion = np.linalg.solve(to_sky_mas, offset_from_pixel(np.eye(2), 0, np.array(scale_mas), exposure.angle_deg).T)
     return distortion if np.abs(distortion - np.eye(2)).max() < 0.01 else np.eye(2)
 

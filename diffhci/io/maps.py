@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from diffhci.core.errors import InputError
 from diffhci.core.likelihood_map import Alignment, LikelihoodMap, PointResponse
 from diffhci.core.sky import SkyGrid
 from diffhci.io.dates import checked_mjd
-from diffhci.io.fits_file import header_number, header_text, open_fits, read_values
+from diffhci.io.fits_file import check_north_up, header_number, header_text, open_fits, read_values
 from diffhci.io.folder import FORMAT_VERSION, PathLike, check_format_version
 
 
@@ -39,6 +40,7 @@ def sky_header(item: Any) -> fits.Header:
 def read_sky_header(header: fits.Header, shape: tuple[int, ...], path: PathLike) -> dict[str, Any]:
     """The inverse of :func:`sky_header`, as keyword arguments."""
     check_format_version(int(header_number(header, "FORMATV", path, FORMAT_VERSION)), path)
+    check_north_up(header, path)
     star_x, star_y = (header_number(header, key, path) - 1 for key in ("CRPIX1", "CRPIX2"))
     scale = header_number(header, "PIXSCALE", path)
     if not scale >= 0.1:
@@ -119,6 +121,10 @@ def read_map(path: PathLike) -> LikelihoodMap:
     return likelihood
 
 
-def as_maps(items: Iterable[LikelihoodMap | PathLike]) -> list[LikelihoodMap]:
-    """Maps from paths, or as they are."""
-    return [item if isinstance(item, LikelihoodMap) else read_map(item) for item in items]
+def as_maps(items: Iterable[Any]) -> list[LikelihoodMap]:
+    """Maps from paths or reductions, or as they are."""
+    maps = [read_map(item) if isinstance(item, Path) else getattr(item, "map", item) for item in items]
+    for item in maps:
+        if not isinstance(item, LikelihoodMap):
+            raise InputError(f"A map must be a path, a LikelihoodMap or a result of reduce, not {type(item).__name__}.")
+    return maps

@@ -15,6 +15,8 @@ from diffhci.io.fits_file import existing_file
 from diffhci.io.folder import PathLike
 
 _LIMIT_KEYS = ("threshold_sigma", "completeness", "epoch_mjd", "band", "flux_unit")
+_TEXT_KEYS = ("map", "limits", "psf", "recipe", "method", "instrument", "filter", "band", "flux_unit")
+_FORMS = {"angles": "one file, or numbers", "star_xy": "two numbers", "north_deg": "two numbers"}
 _DISTRIBUTIONS = ("Beta", "HalfNormal", "LogNormal", "LogUniform", "Normal", "Uniform")
 
 
@@ -49,7 +51,7 @@ def read_system(path: PathLike, reduce_options: Collection[str]) -> System:
         mass_msun=star["mass_msun"],
         parallax_mas=star["parallax_mas"],
         epochs=[_epoch(table, Path(path), k, reduce_options) for k, table in enumerate(tables["epoch"], 1)],
-        priors={element: _prior(value, f"{element} in {path}") for element, value in priors.items()},
+        priors={element: _prior(element, value, f"{element} in {path}") for element, value in priors.items()},
     )
 
 
@@ -69,6 +71,12 @@ def _epoch(table: dict[str, Any], path: Path, number: int, reduce_options: Colle
     if len(kinds) != 1:
         raise InputError(f"Exactly one of science, map and limits is needed in {where}.")
     _check_keys(table, [*kinds, *allowed[kinds[0]], *(["north_deg"] if kinds != ["limits"] else [])], where)
+    for key, value in table.items():
+        if key in _TEXT_KEYS and not isinstance(value, str):
+            raise InputError(f"{key} in {where} must be one name in quotes, but is {value}.")
+        named = key in (*_TEXT_KEYS, "science", "reference") or (key == "angles" and isinstance(value, str))
+        if not named and not (_are_numbers(value) and (key in _FORMS or not isinstance(value, list))):
+            raise InputError(f"{key} in {where} must be {_FORMS.get(key, 'a number')}, but is {value}.")
     epoch = dict(table)
     for key in {"science", "reference"} & set(table):
         patterns = table[key] if isinstance(table[key], list) else [table[key]]
@@ -81,11 +89,20 @@ def _epoch(table: dict[str, Any], path: Path, number: int, reduce_options: Colle
     return epoch
 
 
-def _prior(value: Any, where: str) -> Any:
+def _are_numbers(value: Any) -> bool:
+    return all(isinstance(item, int | float) for item in (value if isinstance(value, list) else [value]))
+
+
+def _prior(element: str, value: Any, where: str) -> Any:
     """A number fixes a value, a pair is a Gaussian, and ``{ Name = [...] }`` is that NumPyro distribution."""
-    if isinstance(value, int | float):
+    if isinstance(value, int | float) and element != "flux":
         return float(value)
     if isinstance(value, list):
+        if element in ("sma_au", "ecc") and len(value) == 2 and _are_numbers(value) and value[1] >= value[0]:
+            raise InputError(
+                f"The pair on {where} would be a mean of {value[0]} and a standard deviation of {value[1]}. "
+                f"For a range, write {{ Uniform = {value} }} or {{ LogUniform = {value} }}."
+            )
         value = {"Normal": value}
     if not isinstance(value, dict) or len(value) != 1:
         raise InputError(f"The prior on {where} should look like {{ Uniform = [0, 1] }}, but is {value!r}.")

@@ -20,13 +20,15 @@ def result_table(columns: Mapping[str, Any], **meta: Any) -> Table:
 
 def read_table(path: PathLike) -> Table:
     file = existing_file(path)
+    if not file.stat().st_size:
+        raise InputError(f"{path} is empty.")
     try:
         lines = file.read_text(encoding="utf-8-sig").splitlines()
         table = Table.read(lines, format="ascii")
         if re.match(r"[-+]?\.?\d", table.colnames[0]):  # astropy takes a lone column's first number for its name
             return Table.read(lines, format="ascii.no_header")
         return table
-    except ValueError as error:
+    except (ValueError, IndexError) as error:
         raise InputError(f"{path} is not a readable table: {str(error).strip().splitlines()[0]}") from error
 
 

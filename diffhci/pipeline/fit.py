@@ -11,7 +11,7 @@ import numpyro.distributions as dist
 from diffhci.core.errors import InputError, unknown_name
 from diffhci.core.flux_groups import describe_flux_groups, flux_groups
 from diffhci.inference.model import flux_scales, planet_model
-from diffhci.inference.priors import DEFAULT_SMA_AU, ELEMENTS
+from diffhci.inference.priors import DEFAULT_SMA_AU, ELEMENTS, can_anchor
 from diffhci.inference.target import orbit_priors
 from diffhci.io.exposure import expand
 from diffhci.io.folder import PathLike, check_destination
@@ -66,7 +66,10 @@ def fit(
     groups = flux_groups([*maps, *limits], flux_model)
     for k, limit in enumerate(limits, len(maps)):
         if maps and groups[k] not in groups[: len(maps)]:
-            record.warn(f"{limit.name} shares no band and unit with a map, so it says next to nothing about the orbit.")
+            record.warn(
+                f"{limit.name} shares no band and physical unit with a map, so it says next to nothing about "
+                "the orbit. If its fluxes are on the maps' scale, use --flux-model common-flux."
+            )
     chosen = dict(priors or {})
     for name in chosen:
         if name not in (*ELEMENTS[:6], "flux"):
@@ -86,7 +89,7 @@ def fit(
         )
         chosen |= {name: _positive_normal(*pair) for name, pair in star.items()}
         with record.timed("search"):
-            if maps and start is None:
+            if maps and (start is None or not can_anchor(chosen)):
                 start = starting_track(maps, groups[: len(maps)], chosen, record)
         found = np.zeros(0) if start is None else (np.abs(start.snr) + 1) * start.sigma
         scales = flux_scales(maps, limits, groups, found).squeeze()

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import re
 from pathlib import Path
 
 import arviz
@@ -87,7 +88,7 @@ class Posterior(AbstractResult):
         return Prediction(epoch_mjd, _offsets(self.orbit(name), np.array(float(epoch_mjd))))
 
     def headline(self) -> str:
-        rows = [row for row in self.summary if row["variable"].endswith(("sma_au", "ecc", "inc_deg", "flux"))]
+        rows = [row for row in self.summary if re.search("sma_au$|ecc$|inc_deg$|flux", row["variable"])]
         values = (f"{r['variable']} {r['median']:.3g} ({r['16%']:.3g} to {r['84%']:.3g})" for r in rows or self.summary)
         return f"Medians and 68% intervals: {', '.join(values)}. R-hat is {self.summary['r_hat'].max():.3f}."
 

@@ -1,5 +1,6 @@
 """``reduce``: from one epoch's frames to a likelihood map, candidates and limits."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -70,22 +71,17 @@ def reduce(
         out: A folder in which to save the result.
     """
     check_destination(out, overwrite=overwrite)
-    if method is not None and method not in METHODS:
-        raise unknown_name("method", str(method), METHODS)
-    check_positive(star_flux=star_flux, fwhm_mas=fwhm_mas, pixel_scale_mas=pixel_scale_mas, radius_mas=radius_mas)
+    check_positive(star_flux=star_flux, fwhm_mas=fwhm_mas)
     check_count(0, seed=seed, rank=rank)
-    star_xy = None if star_xy is None else numbers(star_xy, "star_xy", [2], "the star's x and y")
-    mjd = None if mjd is None else numbers(mjd, "mjd", [1], "one Modified Julian Date")[0]
     science, reference = expand(science), expand([] if reference is None else reference)
-    expand(science + reference)  # a science file cannot be its own reference
     options = FrameOptions(angles, pixel_scale_mas, star_xy, mjd, instrument, filter, radius_mas)
     record = Record("reduce", seed)
     record.add_inputs([*science, *reference, angles, psf, recipe, instrument])
 
     with jax.enable_x64(False):
         with record.timed("read"):
-            frames, library = read_frames(science, reference, options, subtracted=method == "residual")
-        _check_frames(frames, record)
+            frames, library = checked_frames(science, reference, options, method)
+        _warn_of_odd_frames(frames, record)
         method = method or default_method(frames, has_reference=library is not None or calibration is not None)
         for name, value in {"calibration": calibration, "rank": rank, "recipe": recipe}.items():
             if value is not None and name not in METHODS[method].options:
@@ -99,6 +95,7 @@ def reduce(
                 subtraction,
                 Field(frames, response),
                 seed,
+                name=f"{frames.band} map of MJD {frames.epoch_mjd.mean():.4f}".strip(),
                 star_flux=star_flux,
                 alignment=Instrument.load(frames.instrument).alignment if frames.instrument else Alignment(),
                 throughput_corrected=method != "residual",
@@ -112,7 +109,23 @@ def reduce(
     return result
 
 
-def _check_frames(frames: Frames, record: Record) -> None:
+def checked_frames(
+    science: list[Any], reference: list[Any], options: FrameOptions, method: str | None
+) -> tuple[Frames, Frames | None]:
+    """The science and reference frames, after every check that needs no reduction."""
+    if method is not None and method not in METHODS:
+        raise unknown_name("method", str(method), METHODS)
+    check_positive(pixel_scale_mas=options.pixel_scale_mas, radius_mas=options.radius_mas)
+    if options.star_xy is not None:
+        numbers(options.star_xy, "star_xy", [2], "the star's x and y")
+    if options.mjd is not None:
+        options = dataclasses.replace(options, mjd=numbers(options.mjd, "mjd", [1], "one Modified Julian Date")[0])
+    expand(science + reference)  # a science file cannot be its own reference
+    with jax.enable_x64(False):
+        return read_frames(science, reference, options, subtracted=method == "residual")
+
+
+def _warn_of_odd_frames(frames: Frames, record: Record) -> None:
     if len(frames) > 2 and np.ptp(frames.angle_deg) > 0 and np.abs(frames.angle_deg).max() <= 2 * np.pi:
         record.warn("Every angle is within 6.3 of zero. They are read as degrees: convert them if they are radians.")
     if np.ptp(frames.epoch_mjd) > 30:

@@ -103,13 +103,31 @@ class AbstractResult(abc.ABC):
         return f"<{type(self).__name__}: {self.headline()}>"
 
     def write_summary(self, folder: Path) -> None:
-        (folder / SUMMARY).write_text(json.dumps(self.record.summary(), indent=2) + "\n", encoding="utf-8")
+        """The record, with the list of the files that are in ``folder`` by now."""
+        files = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+        text = json.dumps(self.record.summary() | {"files": files}, indent=2)
+        (folder / SUMMARY).write_text(text + "\n", encoding="utf-8")
 
     def save(self, out: PathLike, *, overwrite: bool = False) -> None:
         """Write the result files, ``summary.json`` and ``report.html``: all of them or none."""
         opening = [page.paragraph(self.headline()), *map(page.caution, self.record.warnings)]
         sections = [page.Section("Result", opening), *self.sections(), self.record.section()]
-        with staged_folder(out, overwrite=overwrite) as folder:
+        earlier = _listed_files(Path(out), self.record.job)
+        with staged_folder(out, overwrite=overwrite, inputs=self.record.input_sha256) as folder:
             self.write_files(folder)
             (folder / "report.html").write_text(page.render(self.title(), sections), encoding="utf-8")
             self.write_summary(folder)
+        # What the replaced result had and this one lacks, such as a posterior, would pass for part of it.
+        inputs = {Path(path).resolve() for path in self.record.input_sha256}
+        for path in earlier - _listed_files(Path(out), self.record.job) - inputs:
+            path.unlink()
+
+
+def _listed_files(folder: Path, job: str) -> set[Path]:
+    """The files in ``folder`` that its summary lists, if that is the summary of this kind of job."""
+    try:
+        summary = json.loads((folder / SUMMARY).read_text(encoding="utf-8"))
+        paths = {(folder / name).resolve() for name in summary["files"] if summary["job"] == job}
+    except (OSError, ValueError, KeyError, TypeError):  # no summary, or another program's
+        return set()
+    return {path for path in paths if path.is_file() and path.is_relative_to(folder.resolve())}

@@ -1,11 +1,14 @@
 """``run``: every epoch of a system reduced, searched, sampled and reported."""
 
+import contextlib
 import dataclasses
 import inspect
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import numpyro.distributions as dist
 from matplotlib.figure import Figure
 
@@ -13,13 +16,14 @@ from diffhci.core.errors import InputError
 from diffhci.core.likelihood_map import LikelihoodMap
 from diffhci.inference.priors import DEFAULT_SMA_AU
 from diffhci.io.folder import PathLike, check_destination
+from diffhci.io.frames import FrameOptions
 from diffhci.io.limits import read_limits
 from diffhci.io.maps import read_map
 from diffhci.io.system import read_system
 from diffhci.pipeline.fit import fit
 from diffhci.pipeline.inputs import mean_and_sigma, numbers
 from diffhci.pipeline.posterior import Posterior
-from diffhci.pipeline.reduce import reduce
+from diffhci.pipeline.reduce import checked_frames, reduce
 from diffhci.pipeline.reduction import Reduction
 from diffhci.pipeline.result import AbstractResult, Record, log
 from diffhci.pipeline.sample import search_space
@@ -87,16 +91,18 @@ def run(system: PathLike, *, seed: int = 0, out: PathLike | None = None, overwri
     limits = [read_limits(epoch.pop("limits"), **epoch) for _, epoch in numbered if "limits" in epoch]
     by_number = {number: read_map(epoch["map"]) for number, epoch in numbered if "map" in epoch}
 
-    reductions = {}
-    for number, epoch in numbered:
-        if "science" in epoch:
-            try:
-                reductions[number] = reduce(**epoch, seed=seed + number)
-            except InputError as error:
-                raise InputError(f"Epoch {number} of {system}: {error}") from error
-            _absorb(record, f"epoch {number}", reductions[number])
-            by_number[number] = dataclasses.replace(reductions[number].map, name=f"epoch {number}")
-            by_number[number].date()
+    to_reduce, reductions = {number: epoch for number, epoch in numbered if "science" in epoch}, {}
+    for number, epoch in to_reduce.items():  # a fault in the last epoch must not cost the reductions before it
+        with _naming_epoch(number, system):
+            options = FrameOptions(**{field.name: epoch.get(field.name) for field in dataclasses.fields(FrameOptions)})
+            frames, _ = checked_frames(epoch["science"], epoch.get("reference", []), options, epoch.get("method"))
+            if np.isnan(frames.epoch_mjd).any():
+                raise InputError("The frames have no date. Give the epoch an mjd.")
+    for number, epoch in to_reduce.items():
+        with _naming_epoch(number, system):
+            reductions[number] = reduce(**epoch, seed=seed + number)
+        _absorb(record, f"epoch {number}", reductions[number])
+        by_number[number] = dataclasses.replace(reductions[number].map, name=f"epoch {number}")
     maps = [_with_north(m, *norths[n]) if n in norths else m for n, m in sorted(by_number.items())]
 
     found = posterior = None
@@ -110,8 +116,8 @@ def run(system: PathLike, *, seed: int = 0, out: PathLike | None = None, overwri
         )
         _absorb(record, "search", found)
     if found is None or found.false_alarm_probs()[0] < _WORTH_FITTING:
-        options: dict[str, Any] = {**star, "priors": spec.priors, "start": found and found.tracks[0]}
-        posterior = fit(maps, limits=limits, seed=seed, **options)
+        known: dict[str, Any] = {**star, "priors": spec.priors, "start": found and found.tracks[0]}
+        posterior = fit(maps, limits=limits, seed=seed, **known)
         _absorb(record, "fit", posterior)
     else:
         record.warn("No orbit was fitted, since the best track is probably noise.")
@@ -119,6 +125,14 @@ def run(system: PathLike, *, seed: int = 0, out: PathLike | None = None, overwri
     if out is not None:
         result.save(out, overwrite=overwrite)
     return result
+
+
+@contextlib.contextmanager
+def _naming_epoch(number: int, system: PathLike) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"Epoch {number} of {system}: {error}") from error
 
 
 def _with_north(likelihood: LikelihoodMap, offset_deg: float, sigma_deg: float) -> LikelihoodMap:

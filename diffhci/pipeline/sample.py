@@ -11,6 +11,7 @@ from diffhci.core.errors import InputError
 from diffhci.core.flux_groups import flux_groups
 from diffhci.core.likelihood_map import LikelihoodMap
 from diffhci.inference import nuts
+from diffhci.inference.priors import ELEMENTS
 from diffhci.inference.target import Target, orbit_priors
 from diffhci.pipeline.inputs import check_count, check_independent
 from diffhci.pipeline.posterior import MAX_R_HAT, Posterior
@@ -54,11 +55,12 @@ def search_space(maps: Sequence[LikelihoodMap], priors: Mapping[str, Any]) -> Or
         )
 
     sma_au = values("sma_au")
+    fixed = {name: float(priors[name]) for name in ELEMENTS[1:6] if isinstance(priors.get(name), int | float)}
     star = [
         (values(name).mean(), min(values(name).std(), values(name).mean() / 3))
         for name in ("mtot_msun", "parallax_mas")
     ]
-    return visible_space(maps, (max(sma_au.min(), 1e-6), sma_au.max()), *star)
+    return visible_space(maps, (max(sma_au.min(), 1e-6), sma_au.max()), *star, **fixed)
 
 
 def starting_track(

@@ -76,16 +76,13 @@ class AngularKlip:
 
 
 @jax.jit
-def _subtract_fixed_modes(data: Array, good: Array, noise: Array, modes: Array, rank: Array) -> Array:
-    used = modes * (jnp.arange(len(modes)) <= rank)[:, None]
-
-    def frame(inputs: tuple[Array, Array]) -> Array:
-        row, mask = (inputs[0] / noise).ravel(), inputs[1].ravel()
-        masked = used * mask
-        normal = _matmul(masked, masked.T) + jnp.diag(jnp.arange(len(modes)) > rank)
-        return mask * (row - _matmul(jnp.linalg.solve(normal, _matmul(masked, row)), used))
-
-    return noise * jax.lax.map(frame, (data, good)).reshape(data.shape)
+def _subtract_fixed_modes(data: Array, good: Array, noise: Array, modes: Array, overlaps: Array, rank: Array) -> Array:
+    """``overlaps`` are the products of the modes over each frame's good pixels."""
+    used = jnp.arange(len(modes)) <= rank
+    rows = (good * data / noise).reshape(len(data), -1)
+    inverse = jnp.linalg.inv(jnp.where(used & used[:, None], overlaps, jnp.eye(len(modes))))
+    amounts = jnp.sum(inverse * (used * _matmul(rows, modes.T))[:, None], axis=-1)
+    return good * noise * (rows - _matmul(amounts, modes)).reshape(data.shape)
 
 
 class ReferenceKlip:
@@ -106,7 +103,10 @@ class ReferenceKlip:
         _, sizes, modes = np.linalg.svd(rows / np.linalg.norm(rows, axis=1, keepdims=True), full_matrices=False)
         independent = int(np.sum(sizes > 1e-6 * sizes[0]))
         self.strengths = _ranks(1, min(independent, 100), rank, independent)
-        self._fixed = jax.device_put((good, noise, np.vstack([flat, modes[: self.strengths[-1]]])))
+        modes = np.vstack([flat, modes[: self.strengths[-1]]])
+        lost = (modes[:, bad.ravel()] for bad in seen & ~good)
+        overlaps = np.eye(len(modes)) - np.stack([part @ part.T for part in lost])
+        self._fixed = jax.device_put((good, noise, modes, overlaps))
 
     def __call__(self, data: Any) -> Callable[[int], Array]:
         return functools.partial(_subtract_fixed_modes, data, *self._fixed)

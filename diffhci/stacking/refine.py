@@ -32,7 +32,7 @@ def refine(stack: Stack, space: OrbitSpace, starts: Orbit, turns_deg: Array) -> 
         sma_au, (mass, parallax) = jnp.exp(theta[0]), star[:, 0] + theta[6:] * star[:, 1]
         inc, aop, pan = jnp.degrees(theta[2:5])
         tau = middle / period_days(sma_au, mass) - theta[5] / (2 * jnp.pi)
-        return Orbit(sma_au, theta[1], inc, aop, pan, tau, mass, parallax)
+        return space.held(Orbit(sma_au, theta[1], inc, aop, pan, tau, mass, parallax))
 
     def from_orbit(orbit: Orbit) -> Array:
         phase = 2 * jnp.pi * (middle / period_days(orbit.sma_au, orbit.mtot_msun) - orbit.tau)

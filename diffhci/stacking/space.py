@@ -1,5 +1,6 @@
 """The orbits that a search covers, and how many trial orbits that takes."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -20,11 +21,19 @@ _KEPT_SIGNAL = 0.75
 
 
 class OrbitSpace(eqx.Module):
-    """Log-uniform in size, uniform in eccentricity and phase, isotropic. Pairs are mean and sigma."""
+    """Log-uniform in size, uniform in eccentricity and phase, isotropic. Pairs are mean and sigma.
+
+    ``fixed`` gives elements that have one value.
+    """
 
     sma_range_au: np.ndarray
     mtot_msun: np.ndarray
     parallax_mas: np.ndarray
+    fixed: dict[str, float]
+
+    def held(self, orbit: Orbit) -> Orbit:
+        values = {name: jnp.full_like(getattr(orbit, name), value) for name, value in self.fixed.items()}
+        return dataclasses.replace(orbit, **values)
 
     def draw(self, key: Array, n_shapes: int, n_orientations: int) -> Orbit:
         """Elements whose three angles have ``n_orientations`` values, and the others ``n_shapes``."""
@@ -33,20 +42,21 @@ class OrbitSpace(eqx.Module):
         mass, parallax = jax.random.truncated_normal(star_key, -2, 2, (2, n_shapes), jnp.float32)
         tilt, aop, pan = jax.random.uniform(angle_key, (3, n_orientations), jnp.float32)
         low, high = self.sma_range_au
-        return Orbit(
+        orbit = Orbit(
             sma_au=low * (high / low) ** size,
             ecc=MAX_ECC * ecc,
             inc_deg=jnp.degrees(jnp.arccos(2 * tilt - 1)),
             aop_deg=360 * aop,
-            pan_deg=180 * pan,  # the other half mirrors these tracks
+            pan_deg=(360 if "aop_deg" in self.fixed else 180) * pan,  # the other half mirrors these tracks
             tau=tau,
             mtot_msun=self.mtot_msun[0] + mass * self.mtot_msun[1],
             parallax_mas=self.parallax_mas[0] + parallax * self.parallax_mas[1],
         )
+        return self.held(orbit)
 
 
 def visible_space(
-    maps: Sequence[LikelihoodMap], sma_range_au: Sequence[float], mtot_msun: Any, parallax_mas: Any
+    maps: Sequence[LikelihoodMap], sma_range_au: Sequence[float], mtot_msun: Any, parallax_mas: Any, **fixed: float
 ) -> OrbitSpace:
     """The range, less the orbits too small to leave the mask and those far wider than the field."""
     seen_au = np.concatenate([m.grid.separations_mas()[m.seen] for m in maps]) / parallax_mas[0]
@@ -59,7 +69,7 @@ def visible_space(
         )
     low = max(low, inner_au / (1 + MAX_ECC))
     high = min(high, 10 * max(low, seen_au.max()))
-    return OrbitSpace(*(np.array(pair, float) for pair in ((low, high), mtot_msun, parallax_mas)))
+    return OrbitSpace(np.array([low, high]), np.array(mtot_msun, float), np.array(parallax_mas, float), fixed)
 
 
 def orbits_needed(space: OrbitSpace, maps: Sequence[LikelihoodMap], key: Array) -> float:

@@ -14,6 +14,7 @@ from tests.synthetic import noise_map
 ADI = "--angles angles.txt --fwhm-mas 40 --pixel-scale-mas 10"
 STAR = "--mass-msun 1 --parallax-mas 30"
 SYSTEM = "[star]\nmass_msun = 1\nparallax_mas = 30\n"
+EPOCH = '[[epoch]]\nscience = "cube.fits"\nfwhm_mas = 40\npixel_scale_mas = 10\nmjd = 6e4\nangles = "{}"\n'
 
 FAULTS = {
     f"reduce absent.fits {ADI}": "No such file: absent.fits",
@@ -55,6 +56,13 @@ FAULTS = {
     "fit a.fits --mass-msun 1 --parallax-mas -30": "positive",
     f"fit {STAR}": "nothing to fit",
     f"fit a.fits --limits curve.csv {STAR}": "threshold_sigma",
+    f"reduce cube.fits {ADI} --angles empty.txt": "empty.txt is empty",
+    "reduce jwst.fits --filter F356W": "taken in the filter F444W",
+    "reduce mirrored.fits --method residual --fwhm-mas 40 --pixel-scale-mas 10": "not north up and east left",
+    "run range.toml": "For a range, write",
+    "run list.toml": "must be one name in quotes",
+    "run date.toml": "epoch_mjd in epoch 1 of date.toml must be a number",
+    "run late.toml": "Epoch 2 of late.toml: short.txt has 4 angles",
     "run absent.toml": "No such file",
     "run angles.txt": "not valid TOML",
     "run typo.toml": "Did you mean 'reference'",
@@ -75,8 +83,15 @@ def folder(tmp_path_factory):
     for name, mjd in {"a": 58000, "again": 58000, "b": 59000}.items():
         write_map(noise_map(rng, mjd), folder / f"{name}.fits")
     write_map(dataclasses.replace(noise_map(rng, 0), epoch_mjd=np.nan), folder / "undated.fits")
+    east_right = fits.Header({"CTYPE1": "RA---TAN", "CTYPE2": "DEC--TAN", "CDELT1": 3e-6, "CDELT2": 3e-6})
+    fits.writeto(folder / "mirrored.fits", rng.normal(size=(41, 41)), east_right)
     texts = {
         "angles.txt": "0\n10\n20\n30\n40\n",
+        "empty.txt": "",
+        "range.toml": SYSTEM + '[[epoch]]\nmap = "a.fits"\n[planet.b]\nsma_au = [20, 300]',
+        "list.toml": SYSTEM + '[[epoch]]\nmap = ["a.fits"]',
+        "date.toml": SYSTEM + '[[epoch]]\nlimits = "curve.csv"\nepoch_mjd = 2021-03-01',
+        "late.toml": SYSTEM + EPOCH.format("angles.txt") + EPOCH.format("short.txt"),
         "short.txt": "0\n10\n20\n30\n",
         "curve.csv": "sep_mas,flux_limit\n100,2\n200,1\n",
         "typo.toml": SYSTEM + '[[epoch]]\nscience = "cube.fits"\nreferences = "cube.fits"',

@@ -83,6 +83,28 @@ def test_an_earlier_result_survives_a_refusal_and_a_failure(result, saved, monke
     assert (saved / "notes.txt").read_text() == "mine"
 
 
+def test_overwriting_spares_the_inputs_and_removes_what_the_old_result_alone_had(tmp_path):
+    options = {"method": "residual", "fwhm_mas": 40, "pixel_scale_mas": 10, "out": tmp_path, "overwrite": True}
+    image = speckled_image(np.random.default_rng(0))
+    fits.writeto(tmp_path / "residual.fits", image)
+    with pytest.raises(dh.InputError, match="is an input"):
+        dh.reduce(tmp_path / "residual.fits", **options)
+    np.testing.assert_array_equal(fits.getdata(tmp_path / "residual.fits"), image)
+    (tmp_path / "old.nc").touch()
+    (tmp_path / "summary.json").write_text(json.dumps({"job": "reduce", "files": ["old.nc", "residual.fits"]}))
+    dh.reduce(image, **options)
+    assert [(tmp_path / name).exists() for name in ("old.nc", "residual.fits")] == [False, True]
+
+
+def test_vips_zero_filled_mask_and_margin_are_unseen(data):
+    file = data / "adi/peer_outputs/vip_pca_annular.fits"
+    result = dh.reduce(file, method="residual", fwhm_mas=130, pixel_scale_mas=27.19)
+    assert result.candidates[0].sep_mas == pytest.approx(452, abs=10)
+    assert result.candidates[0].false_alarm_prob < 1e-6
+    image = speckled_image(np.random.default_rng(0)) * (np.hypot(*(np.indices((81, 81)) - 40)) > 16)
+    assert dh.reduce(image, method="residual", fwhm_mas=40, pixel_scale_mas=10).limits().table()["sep_mas"][0] >= 150
+
+
 def test_another_tools_map_needs_only_the_listed_keywords(tmp_path):
     header = fits.Header({"CRPIX1": 33, "CRPIX2": 21, "PIXSCALE": 10, "FWHM": 40, "MJD-OBS": 58000})
     planes = [fits.ImageHDU(gaussian((50, 60), 22, 35), header, "FLUX"), fits.ImageHDU(np.ones((50, 60)), name="SIGMA")]

@@ -9,6 +9,7 @@ from diffhci.core.flux_groups import flux_groups
 from diffhci.stacking import kernel
 from diffhci.stacking.score import Stack, single_track_tail
 from diffhci.stacking.space import visible_space
+from diffhci.stacking.tracks import Searcher
 from tests.synthetic import kepler_offset, noise_map
 
 DATES = (58000, 58500, 59100, 59600, 60200)
@@ -60,6 +61,15 @@ def test_refinement_reaches_the_exact_track():
     assert best.score == pytest.approx(4 * np.sqrt(5), rel=0.003)
 
 
+def test_a_fixed_element_is_held_while_the_track_is_found(float64):
+    circular, dates = (9.0, 0.0, *B[2:]), (58000, 58200, 58400)
+    maps = [noise_map(np.random.default_rng(mjd), mjd, [(circular, 12.0)]) for mjd in dates]
+    space = visible_space(maps, (5, 14), (1, 0), (30, 0), ecc=0.0)
+    best = Searcher(maps, (0, 0, 0), space, 0, None).best_track(maps)
+    assert not best.rivals[1].ecc.any()
+    assert np.abs(best.offsets_mas - [kepler_offset(circular, mjd) for mjd in dates]).max() < 6
+
+
 def test_two_faint_planets_are_found_in_turn_and_nothing_else_is():
     rng = np.random.default_rng(1)
     result = dh.search([noise_map(rng, mjd, [(B, 4.5), (C, 3.6)]) for mjd in DATES], nulls=30, **SYSTEM)
@@ -97,6 +107,7 @@ def test_flux_is_shared_only_within_a_band_and_a_physical_unit():
     ]
     maps = [dataclasses.replace(plain, **change) for change in changes]
     assert flux_groups(maps) == (0, 1, 2, 0, 3, 4, 5)
+    assert flux_groups([dataclasses.replace(plain, unit=unit) for unit in ("", "", "counts", "counts")]) == (0, 1, 2, 3)
     assert flux_groups(maps[4:6], "common-flux") == (0, 0)
     with pytest.raises(dh.InputError, match="one band and one unit"):
         flux_groups(maps[:2], "common-flux")
