@@ -34,3 +34,10 @@ def compilation_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = cache = str(tmp_path_factory.mktemp("cache"))
     jax.config.update("jax_compilation_cache_dir", cache)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def pytest_collection_modifyitems(items):
+    """The two longest tests go first, one to each worker, so that neither is left to run alone at the end."""
+    longest = [item for item in items if item.get_closest_marker("longest")]
+    others = [item for item in items if item not in longest]
+    items[:] = longest[:1] + others[: len(others) // 2] + longest[1:] + others[len(others) // 2 :]

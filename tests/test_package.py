@@ -4,6 +4,8 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
 import diffhci
 from tests.demo_check import check_demo
 
@@ -14,6 +16,7 @@ def python(*arguments, **options):
     return done.stdout
 
 
+@pytest.mark.longest
 def test_the_demo_finds_its_planet_from_a_built_wheel(tmp_path):
     python("-m", "hatchling", "build", "-t", "wheel", "-d", str(tmp_path), cwd=Path(__file__).parents[1])
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")

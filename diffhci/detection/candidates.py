@@ -12,7 +12,7 @@ from diffhci.detection.false_alarm import FieldTrials
 from diffhci.detection.matched_filter import MatchedFilter
 from diffhci.detection.sources import Sources, peak_offset
 
-TEMPLATE_ERROR = 0.2
+TEMPLATE_ERROR = 0.1
 """The share of a source's side lobes that may be left when its modelled image is subtracted."""
 
 _LISTED_BELOW = 0.5

@@ -50,7 +50,9 @@ def rescale(
     empty = np.isfinite(snr)
     for source_mas, source_snr in zip(sources_mas, sources_snr, strict=True):
         # The brighter a source, the further out the errors in its template stand above the noise.
-        radius_fwhm = np.clip(1 + source_snr / 8, EXCLUSION_FWHM, 2 * EXCLUSION_FWHM)
+        # Near the star, though, a wide gap would leave too little of the ring.
+        wanted = min(1 + source_snr / 8, float(np.linalg.norm(source_mas)) / fwhm_mas / 3)
+        radius_fwhm = np.clip(wanted, EXCLUSION_FWHM, 2 * EXCLUSION_FWHM)
         empty &= np.linalg.norm(offsets_mas - source_mas, axis=-1) > radius_fwhm * fwhm_mas
     power = np.where(empty, snr, 0) ** 2
 

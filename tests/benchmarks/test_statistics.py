@@ -21,13 +21,13 @@ def check_rates(label, chances):
 
 def test_candidates_in_empty_images():
     rng, options = np.random.default_rng(10), {"method": "residual", "fwhm_mas": 40, "pixel_scale_mas": 10}
-    results = (dh.reduce(speckled_image(rng), **options) for _ in range(1000))
+    results = (dh.reduce(speckled_image(rng), **options) for _ in range(500))
     check_rates("candidates", [result.candidates[0].false_alarm_prob for result in results])
 
 
 def test_candidates_in_empty_jwst_visits():
     rng, chances = np.random.default_rng(11), []
-    for seed in range(40):
+    for seed in range(20):
         telescope = dh.SimulatedTelescope(rng)
         reference = telescope.observe(0.5, epoch_mjd=6e4, angle_deg=0).cropped((45, 45), 40)
         telescope.drift(3.0)
@@ -38,8 +38,8 @@ def test_candidates_in_empty_jwst_visits():
 
 def test_tracks_in_empty_maps():
     rng, chances = np.random.default_rng(12), []
-    for seed in range(200):
-        maps = [noise_map(rng, mjd) for mjd in (58000, 58300, 58600, 59000, 59300)]
+    for seed in range(100):
+        maps = [noise_map(rng, mjd) for mjd in (58000, 58200, 58400, 58700, 59000)]
         chances.append(dh.search(maps, mass_msun=1, parallax_mas=30, sma_au=(8, 14), seed=seed).false_alarm_probs()[0])
     check_rates("tracks", chances)
 

@@ -18,6 +18,7 @@ def command(*arguments):
     assert main([str(argument) for argument in arguments]) == 0
 
 
+@pytest.mark.longest
 def test_planets_injected_into_g_7_34_come_back(data, tmp_path):
     science, reference = calints(data, 5), calints(data, 3)
     command("reduce", science, "--reference", reference, "--out", tmp_path / "clean")
@@ -36,7 +37,9 @@ def test_planets_injected_into_g_7_34_come_back(data, tmp_path):
         miss, ratio, others = recover(reduce, clean, optics, science, tmp_path, planets)
         assert not others
         misses, ratios = [*misses, *miss], [*ratios, *ratio]
-    print(f"20 planets: worst miss {max(misses):.2f} px, flux ratio {np.mean(ratios):.3f} +/- {np.std(ratios):.3f}")
+    print(
+        f"20 planets: misses {np.sort(misses).round(2)} px, flux ratio {np.mean(ratios):.3f} +/- {np.std(ratios):.3f}"
+    )
     assert max(misses) < 0.5
     assert abs(np.mean(ratios) - 1) < 0.15
 
