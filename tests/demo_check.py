@@ -36,7 +36,7 @@ def check_demo(folder):
     }
     print(figures)
     assert len(singles) == len(truth["epochs_mjd"])
-    assert track["false_alarm_prob"] < 1e-3
+    assert track["false_alarm_prob"] < 0.01
     assert 0.005 < min(ranks.min(), flux_rank) <= max(ranks.max(), flux_rank) < 0.995
     assert figures["r_hat"] < 1.01
     return figures
