@@ -14,7 +14,8 @@ from diffhci.flip import paper
 from diffhci.flip.recipe import PAPER_RECIPE, Recipe
 from diffhci.io.folder import PathLike
 from diffhci.pipeline.result import Record
-from diffhci.scene.psf_model import OPD_UNIT_M, PSFModel, optics_for, render
+from diffhci.scene.nominal import optics_for
+from diffhci.scene.psf_model import OPD_UNIT_M, PSFModel, render
 from diffhci.speckles.klip import AngularKlip, ReferenceKlip, aligned_library
 from diffhci.speckles.none import AlreadySubtracted
 

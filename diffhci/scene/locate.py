@@ -7,7 +7,8 @@ from diffhci.core.errors import InputError
 from diffhci.core.frames import Frames
 from diffhci.core.sky import pixel_positions
 from diffhci.core.spline import fill_from_nearest, resample
-from diffhci.scene.psf_model import PSFModel, optics_for, render
+from diffhci.scene.nominal import optics_for
+from diffhci.scene.psf_model import PSFModel, render
 
 _MIN_CORRELATION = 0.5
 

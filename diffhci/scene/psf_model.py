@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from diffhci.core.errors import InputError, unknown_name
+from diffhci.core.errors import unknown_name
 from diffhci.core.frames import Frames
 from diffhci.optics.coronagraph import Coronagraph, LyotField
-from diffhci.optics.instrument import Instrument
+from diffhci.scene.nominal import optics_for
 
 OPD_UNIT_M = 30e-9
 POINTING_UNIT_MAS = 10.0
@@ -23,14 +23,6 @@ PARAMETERS = (
     "opd_before", "opd_after", "pixel_response", "pointing", "position", "flux", "colour", "background",
 )  # fmt: skip
 _PER_FRAME = ("pointing", "position", "flux", "colour", "background", "star_xy", "star_counts", "sky_unit")
-
-
-def optics_for(frames: Frames, **grid: int) -> Coronagraph:
-    """The nominal optics that made these frames."""
-    if not frames.instrument:
-        raise InputError("These frames have no optical model. Name one with --instrument and --filter.")
-    instrument = Instrument.load(frames.instrument)
-    return instrument.coronagraph(frames.band, frames.shape, capacitance=frames.capacitance, **grid)
 
 
 class PSFModel(eqx.Module):

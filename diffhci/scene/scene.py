@@ -11,7 +11,8 @@ from diffhci.core.errors import InputError
 from diffhci.core.frames import Frames
 from diffhci.core.source import Source
 from diffhci.optics.response import AbstractResponse, OpticalResponse
-from diffhci.scene.psf_model import PSFModel, optics_for
+from diffhci.scene.nominal import optics_for
+from diffhci.scene.psf_model import PSFModel
 
 
 def optical_response(frames: Frames) -> OpticalResponse:

@@ -11,7 +11,8 @@ from diffhci.core.sky import MAS_PER_RADIAN
 from diffhci.core.source import Source
 from diffhci.optics.instrument import Instrument
 from diffhci.optics.response import OpticalResponse
-from diffhci.scene.psf_model import OPD_UNIT_M, POINTING_UNIT_MAS, RESPONSE_UNIT, PSFModel, optics_for
+from diffhci.scene.nominal import optics_for
+from diffhci.scene.psf_model import OPD_UNIT_M, POINTING_UNIT_MAS, RESPONSE_UNIT, PSFModel
 from diffhci.scene.scene import Scene
 
 # In MJy/sr, as in half-hour F444W exposures: the noise of blank sky, and the variance per unit signal.

@@ -7,7 +7,8 @@ from diffhci.core.frames import Frames
 from diffhci.orbits.orbit import Orbit
 from diffhci.orbits.planet import FixedSource, Planet
 from diffhci.scene.locate import locate_star
-from diffhci.scene.psf_model import PARAMETERS, PSFModel, optics_for
+from diffhci.scene.nominal import optics_for
+from diffhci.scene.psf_model import PARAMETERS, PSFModel
 from diffhci.scene.scene import Scene, optical_response
 from diffhci.scene.simulate import SimulatedTelescope
 
