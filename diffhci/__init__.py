@@ -16,8 +16,11 @@ _HOMES = {
     "Planet": "orbits.planet",
     "Scene": "scene.scene",
     "SimulatedTelescope": "scene.simulate",
+    "Star": "io.star",
     "demo": "pipeline.demo",
     "fit": "pipeline.fit",
+    "from_stpsf": "io.stpsf",
+    "inject": "pipeline.simulate",
     "optical_response": "scene.scene",
     "read": "io.visit",
     "read_limits": "io.limits",
@@ -27,6 +30,7 @@ _HOMES = {
     "sample": "pipeline.sample",
     "sample_orbit": "inference.priors",
     "search": "pipeline.search",
+    "simulate": "pipeline.simulate",
 }
 __all__ = list(_HOMES)
 

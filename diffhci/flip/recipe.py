@@ -29,7 +29,7 @@ class Stage:
 
     @property
     def moves_lyot_field(self) -> bool:
-        return "opd_before" in self.rates or "pointing" in self.rates
+        return bool({"opd_before", "drift", "pointing"} & set(self.rates))
 
 
 @dataclasses.dataclass(frozen=True)
