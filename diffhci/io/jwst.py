@@ -110,16 +110,21 @@ def _mean_of_integrations(frames: Frames, *, errors_known: bool) -> Frames:
     return frames[0].replace(data=total / count, sigma=np.sqrt(variance) / count).masked(variance == 0)
 
 
-def write_calints(frame: Frames, path: PathLike, *, target: str, is_reference: bool) -> None:
-    """One frame with the keywords of a pipeline product. Like one, it gives the mask's place, not the star's."""
+def write_calints(
+    frame: Frames, path: PathLike, *, target: str, is_reference: bool, dither_mas: Sequence[float] = (0.0, 0.0)
+) -> None:
+    """Frames as the integrations of one pipeline product. Like one, it gives the mask's place, not the star's."""
+    if np.ptp(frame.angle_deg) > 0:
+        raise InputError("The integrations of one file share a roll angle. Write a file for each roll.")
     primary = fits.PrimaryHDU()
-    mask = Instrument.load(frame.instrument).spec["mask"]["name"].replace("MASK", "MASKA")
-    primary.header.update(TELESCOP="JWST", INSTRUME="NIRCAM", FILTER=frame.band, PUPIL="MASKRND", CORONMSK=mask)
-    primary.header.update(TARGPROP=target, IS_PSF=is_reference, S_IPC="COMPLETE", FORMATV=FORMAT_VERSION)
+    primary.header.update(Instrument.load(frame.instrument).keywords, FILTER=frame.band, NINTS=len(frame))
+    primary.header.update(TARGPROP=target, IS_PSF=is_reference, BKGDTARG=False, FORMATV=FORMAT_VERSION)
+    primary.header.update(XOFFSET=dither_mas[0] / 1e3, YOFFSET=dither_mas[1] / 1e3)
+    primary.header["S_IPC"] = "SKIPPED" if frame.capacitance else "COMPLETE"
     primary.header["COMMENT"] = "Simulated by diffhci."
     science = fits.ImageHDU(np.where(frame.good, frame.data, np.nan), name="SCI")
     science.header.update(BUNIT="MJy/sr", PIXAR_SR=(frame.jy_per_count or 0) / 1e6, V3I_YANG=0.0, VPARITY=-1)
     science.header.update(CRPIX1=frame.shape[1] // 2 + 1.0, CRPIX2=frame.shape[0] // 2 + 1.0)
-    science.header.update({"ROLL_REF": frame.angle_deg[0], "MJD-AVG": frame.epoch_mjd[0]})
+    science.header.update({"ROLL_REF": frame.angle_deg[0], "MJD-AVG": frame.epoch_mjd.mean()})
     flags = fits.ImageHDU((~frame.good).astype(np.uint32), name="DQ")
     fits.HDUList([primary, science, fits.ImageHDU(frame.sigma, name="ERR"), flags]).writeto(path)

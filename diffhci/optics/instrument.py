@@ -68,6 +68,11 @@ class Instrument:
     def alignment(self) -> Alignment:
         return Alignment(**self.spec["astrometry"])
 
+    @property
+    def keywords(self) -> dict[str, str]:
+        """What the primary header of a file from this instrument says."""
+        return {"CORONMSK": self.spec["mask"]["name"]} | self.spec.get("keywords", {})
+
     def filter_curve(self, band: str) -> tuple[np.ndarray, np.ndarray]:
         """Wavelengths in metres, and the relative throughput at each."""
         if band not in self.spec["filters"]:
