@@ -1,6 +1,7 @@
 """A stack of detector images, with what is needed to place them on the sky."""
 
 import dataclasses
+import hashlib
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -15,6 +16,21 @@ from diffhci.core.spline import fill_from_nearest, resample
 _PER_FRAME = ("data", "sigma", "angle_deg", "star_xy", "epoch_mjd", "distortion")
 
 
+@dataclasses.dataclass(frozen=True)
+class Wavefront:
+    """A telescope's measured OPD: a square map in the entrance frame. Equal maps compare and hash equal.
+
+    ``width_m`` is the map's side, if it is known; otherwise it spans the instrument's pupil array.
+    """
+
+    opd_m: np.ndarray = dataclasses.field(compare=False, repr=False)
+    width_m: float | None = None
+    digest: str = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "digest", hashlib.sha256(self.opd_m.tobytes()).hexdigest())
+
+
 class Frames(eqx.Module):
     """Images of one band, in detector orientation. A bad pixel has ``data = 0`` and ``sigma = inf``.
 
@@ -26,6 +42,7 @@ class Frames(eqx.Module):
         instrument: The optical model's name or path; empty where there is none.
         jy_per_count: For calibrated frames, the flux of a source whose pixels sum to one.
         capacitance: Whether inter-pixel capacitance is still in the data.
+        wavefront: A measured OPD, which takes the place of the optical model's own.
     """
 
     data: Float[np.ndarray, "frame y x"]
@@ -39,6 +56,7 @@ class Frames(eqx.Module):
     instrument: str = eqx.field(static=True, default="")
     jy_per_count: float | None = eqx.field(static=True, default=None)
     capacitance: bool = eqx.field(static=True, default=False)
+    wavefront: Wavefront | None = eqx.field(static=True, default=None)
 
     @classmethod
     def from_arrays(
@@ -62,7 +80,8 @@ class Frames(eqx.Module):
         for part in parts[1:]:
             parts[0].check_matches(part)
         joined = {name: np.concatenate([getattr(part, name) for part in parts]) for name in _PER_FRAME}
-        return parts[0].replace(**joined)
+        wavefront = next((part.wavefront for part in parts if part.wavefront), None)
+        return parts[0].replace(**joined, wavefront=wavefront)
 
     def __len__(self) -> int:
         return len(self.data)

@@ -9,17 +9,25 @@ from typing import Any
 import numpy as np
 
 from diffhci.core.errors import InputError
-from diffhci.core.frames import Frames
+from diffhci.core.frames import Frames, Wavefront
 from diffhci.io import jwst
 from diffhci.io.arrays import read_angles
+from diffhci.io.background import Backgrounds
 from diffhci.io.dates import checked_mjd
-from diffhci.io.exposure import Exposure, read_exposure
+from diffhci.io.exposure import Exposure, expand, read_exposure
 from diffhci.io.fits_file import check_north_up, primary_header
+from diffhci.io.folder import PathLike
+from diffhci.io.opd import read_opd
 
 
 @dataclasses.dataclass(frozen=True)
 class FrameOptions:
-    """What headers may lack. Angles, star, scale and date also override the science frames' headers."""
+    """What headers may lack. Angles, star, scale and date also override the science frames' headers.
+
+    Attributes:
+        opd: A FITS file with the telescope's measured wavefront.
+        background: Exposures of blank sky, as paths or patterns. Those marked ``BKGDTARG`` need not be named here.
+    """
 
     angles: Any = None
     pixel_scale_mas: float | None = None
@@ -28,47 +36,74 @@ class FrameOptions:
     instrument: str | None = None
     filter: str | None = None
     radius_mas: float | None = None
+    opd: PathLike | None = None
+    background: Any = None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Setup:
+    """The options, and what has been read from the files that they name."""
+
+    options: FrameOptions
+    backgrounds: Backgrounds
+    wavefront: Wavefront | None
 
 
 def read_frames(
     science: Sequence[Any], reference: Sequence[Any], options: FrameOptions, *, subtracted: bool = False
 ) -> tuple[Frames, Frames | None]:
     """Each input is a path, an array or :class:`Frames`. ``subtracted`` images are already north up."""
+    named = expand([] if options.background is None else options.background)
+    if not all(isinstance(item, Path) for item in named):
+        raise InputError("Backgrounds must be FITS files. Subtract an array from the frames yourself.")
+    headers = {str(item): primary_header(item) for item in (*science, *reference, *named) if isinstance(item, Path)}
+
+    def is_sky(item: Any) -> bool:
+        return isinstance(item, Path) and (bool(headers[str(item)].get("BKGDTARG")) or any(map(item.samefile, named)))
+
+    sky = {item.resolve(): item for item in (*science, *reference, *named) if is_sky(item)}
+    science, reference = ([item for item in items if not is_sky(item)] for items in (science, reference))
     if not science:
-        raise InputError("No science frames were given.")
+        raise InputError(f"No science frames were given{', only backgrounds' if sky else ''}.")
     if subtracted and options.instrument:
         raise InputError("The residual method uses no instrument model. Give --psf or --fwhm-mas, and the pixel scale.")
-    if any(isinstance(item, Frames) for item in science) and any(value is not None for value in vars(options).values()):
-        raise InputError("Frames already carry their geometry, date and instrument. Change them with replace().")
+    if any(isinstance(item, Frames) for item in science):
+        if any(value is not None for key, value in vars(options).items() if key not in ("opd", "background")):
+            raise InputError("Frames already carry their geometry, date and instrument. Change them with replace().")
+        if sky and not any(isinstance(item, Path) for item in reference):
+            raise InputError("Backgrounds are subtracted as files are read. Give them to diffhci.read.")
     ready = [item for item in (*science, *reference) if isinstance(item, Frames)]
-    headers = {str(item): primary_header(item) for item in (*science, *reference) if isinstance(item, Path)}
     jwst.check_one_target({str(item): headers[str(item)] for item in science if isinstance(item, Path)})
-    instrument = "" if subtracted else jwst.choose_instrument(options.instrument, headers, ready)
     bands = {str(header["FILTER"]): name for name, header in headers.items() if "FILTER" in header}
+    band = options.filter or next(iter([*bands, *(frames.band for frames in ready)]), "")
+    instrument = "" if subtracted else jwst.choose_instrument(options.instrument, headers, ready, band)
     if options.filter is None or instrument:  # other instruments' headers may name any wheel
-        band = options.filter or next(iter([*bands, *(frames.band for frames in ready)]), "")
         for found, name in bands.items():
             if found.upper() != band.upper():
                 raise InputError(f"{name} was taken in the filter {found}, but this reduction is for {band}.")
-    options = dataclasses.replace(options, instrument=instrument, filter=options.filter or band)
+    if not instrument and (sky or options.opd is not None):
+        raise InputError("A measured wavefront and backgrounds need an optical model. Name one with --instrument.")
+    wavefront = next((frames.wavefront for frames in ready), None) if options.opd is None else read_opd(options.opd)
+    options = dataclasses.replace(options, instrument=instrument, filter=band)
+    setup = _Setup(options, Backgrounds(list(sky.values())), wavefront)
 
-    stacks = _read_science(science, options, subtracted)
-    frames = Frames.concatenate(stacks)
+    frames = Frames.concatenate(_read_science(science, setup, subtracted)).replace(wavefront=wavefront)
     references = [
-        item if isinstance(item, Frames) else _place(read_exposure(item, "The reference array"), 0.0, options, frames)
+        item if isinstance(item, Frames) else _place(read_exposure(item, "The reference array"), 0.0, setup, frames)
         for item in reference
     ]
     for stack in references:
         frames.check_matches(stack)
-    return frames, Frames.concatenate(references) if references else None
+    return frames, Frames.concatenate(references).replace(wavefront=wavefront) if references else None
 
 
-def _read_science(items: Sequence[Any], options: FrameOptions, subtracted: bool) -> list[Frames]:
+def _read_science(items: Sequence[Any], setup: _Setup, subtracted: bool) -> list[Frames]:
+    options = setup.options
     if all(isinstance(item, Frames) for item in items):
         return list(items)
     exposures = (read_exposure(item, "The science array") for item in items)
     if options.angles is None:
-        return [_place(e, _header_angle(e, subtracted), options) for e in exposures]
+        return [_place(e, _header_angle(e, subtracted), setup) for e in exposures]
     loaded, angles = list(exposures), read_angles(options.angles)
     counts = [len(exposure.data) for exposure in loaded]
     if angles.ndim == 0 or (options.instrument and angles.size == len(loaded)):
@@ -79,7 +114,7 @@ def _read_science(items: Sequence[Any], options: FrameOptions, subtracted: bool)
             f"{source} has {angles.size} angles but there are {sum(counts)} science frames. "
             "If frames were rejected, drop the same rows from the angles."
         )
-    return [_place(e, part, options) for e, part in zip(loaded, np.split(angles, np.cumsum(counts)[:-1]), strict=True)]
+    return [_place(e, part, setup) for e, part in zip(loaded, np.split(angles, np.cumsum(counts)[:-1]), strict=True)]
 
 
 def _header_angle(exposure: Exposure, subtracted: bool) -> float:
@@ -94,8 +129,9 @@ def _header_angle(exposure: Exposure, subtracted: bool) -> float:
     return exposure.angle_deg
 
 
-def _place(exposure: Exposure, angle_deg: Any, options: FrameOptions, science: Frames | None = None) -> Frames:
+def _place(exposure: Exposure, angle_deg: Any, setup: _Setup, science: Frames | None = None) -> Frames:
     """An exposure with its geometry and labels. ``science`` is given when the exposure is a reference."""
+    options = setup.options
     measured, nominal = exposure.position(("STARCENX", "STARCENY")), exposure.position(*jwst.MASK_KEYWORDS)
     if options.star_xy is not None and (science is None or (measured is None and nominal is None)):
         measured = np.array(options.star_xy, float)
@@ -116,9 +152,12 @@ def _place(exposure: Exposure, angle_deg: Any, options: FrameOptions, science: F
         epoch_mjd=checked_mjd(mjd, f"The date of {exposure.name}"),
         pixel_scale_mas=(0.0, 0.0),
         band=options.filter,
+        wavefront=setup.wavefront,
     )
     if options.instrument:
-        return jwst.prepare(frames, exposure, options.instrument, options.radius_mas, locate=measured is None)
+        return jwst.prepare(
+            frames, exposure, options.instrument, options.radius_mas, setup.backgrounds, locate=measured is None
+        )
     empty = np.flatnonzero(~np.any(frames.data != 0, axis=(1, 2)))
     if empty.size:
         raise InputError(f"Frame {empty[0]} (from 0) of {exposure.name} is empty. Remove it, and its angle.")

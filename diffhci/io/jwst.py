@@ -1,7 +1,7 @@
 """What JWST's files add: a mask named in the header, calibrated units, and integrations."""
 
 import math
-import warnings
+import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -10,33 +10,56 @@ from astropy.io import fits
 from diffhci.core.errors import InputError
 from diffhci.core.frames import Frames
 from diffhci.core.sky import MAS_PER_RADIAN, offset_from_pixel
+from diffhci.io.background import Backgrounds
 from diffhci.io.exposure import Exposure
 from diffhci.io.fits_file import pixel_to_sky_mas
 from diffhci.io.folder import FORMAT_VERSION, PathLike
-from diffhci.optics.instrument import Instrument, instrument_name
+from diffhci.io.integrations import mean_of_integrations
+from diffhci.optics.catalogue import at_place, for_band, instrument_name, split_place
+from diffhci.optics.instrument import Instrument
 from diffhci.scene.locate import locate_star
 
 MASK_KEYWORDS = (("MASKCENX", "MASKCENY"), ("CRPIX1", "CRPIX2"))
-_CLIP_SIGMA = 5.0
 _SHARED_CROP_PX = 3.0
 
 
-def choose_instrument(option: str | None, headers: Mapping[str, fits.Header], ready: Sequence[Frames]) -> str:
+def choose_instrument(
+    option: str | None, headers: Mapping[str, fits.Header], ready: Sequence[Frames], band: str
+) -> str:
     """The one optical model that the option and all the headers name; empty if none does."""
     chosen = next((frames.instrument for frames in ready), "")
-    if option is not None and option.lower() != "nircam":
+    if option is not None and str(option).lower() not in ("nircam", "miri"):
         chosen = instrument_name(option)
+    places = {}
     for name, header in headers.items():
         if "CORONMSK" in header:
-            mask = str(header["CORONMSK"]).replace("MASKA", "MASK")
+            mask, place = _mask_and_place(header)
             try:
                 chosen = chosen or instrument_name(mask)
             except InputError as error:
                 raise InputError(f"{name} has CORONMSK = {header['CORONMSK']}. {error}") from None
-            expected = Instrument.load(chosen).spec["mask"]["name"]
-            if mask != expected:
-                raise InputError(f"{name} was taken with the mask {mask}, but this reduction is for {expected}.")
-    return instrument_name(option) if option and not chosen else chosen
+            expected = Instrument.load(chosen).spec["mask"]
+            if mask != expected["name"]:
+                raise InputError(
+                    f"{name} was taken with the mask {mask}, but this reduction is for {expected['name']}."
+                )
+            if expected["kind"] == "bar" and not header.get("BKGDTARG"):
+                places[place or band.upper()] = name
+    if len(places) > 1:
+        found = ", ".join(f"{place} ({name})" for place, name in places.items())
+        raise InputError(f"The stars are at different places along the bar: {found}. Give frames of one kind.")
+    if not chosen:
+        return instrument_name(option) if option else ""
+    stem, place = split_place(chosen)
+    return for_band(at_place(stem, place or next(iter(places), "")), band)
+
+
+def _mask_and_place(header: fits.Header) -> tuple[str, str]:
+    """``PPS_APER`` is where the telescope pointed. In dual-channel data the other keywords may name another mask."""
+    aperture = str(header.get("PPS_APER") or header.get("APERNAME") or "")
+    pointed = re.search(r"MASK(\d{3}R|[LS]WB)", str(header.get("PPS_APER")))
+    mask = pointed[0] if pointed else str(header["CORONMSK"]).replace("MASKA", "MASK")
+    return mask, split_place(aperture)[1]
 
 
 def check_one_target(headers: Mapping[str, fits.Header]) -> None:
@@ -46,12 +69,15 @@ def check_one_target(headers: Mapping[str, fits.Header]) -> None:
         raise InputError(f"The science files show different stars: {found}. Give the others as references.")
 
 
-def prepare(frames: Frames, exposure: Exposure, name: str, radius_mas: float | None, *, locate: bool) -> Frames:
-    """One frame for each roll angle of an exposure, calibrated and cut round the star."""
+def prepare(
+    frames: Frames, exposure: Exposure, name: str, radius_mas: float | None, backgrounds: Backgrounds, *, locate: bool
+) -> Frames:
+    """One frame for each roll angle of an exposure, calibrated, less its background, and cut round the star."""
     instrument, header = Instrument.load(name), exposure.header
     if not frames.band:
         raise InputError(f"{exposure.name} does not name its filter. Give --filter.")
     instrument.filter_curve(frames.band.upper())
+    instrument.mask(frames.band.upper())
     if str(header.get("BUNIT", "MJy/sr")).replace(" ", "").lower() != "mjy/sr":
         raise InputError(f"{exposure.name} is in {header['BUNIT']}, not MJy/sr. Use stage-2 (calints) files.")
     scale_mas = instrument.pixel_scale_mas
@@ -64,12 +90,18 @@ def prepare(frames: Frames, exposure: Exposure, name: str, radius_mas: float | N
         capacitance="CORONMSK" in header and header.get("S_IPC") != "COMPLETE",
     )
     frames = frames.replace(distortion=frames.distortion @ _distortion(exposure, scale_mas))
-    search_width = instrument.spec["grid"]["half_width_px"]
-    wide = frames.cropped(frames.star_xy[0], min(half_width, max(frames.shape)) + search_width)
+    search_width = instrument.spec["grid"].get("search_px", instrument.spec["grid"]["half_width_px"])
+    cut = frames.star_xy[0], min(half_width, max(frames.shape)) + search_width
+    wide, background = frames.cropped(*cut), backgrounds.left_in(exposure)
     reference_xy = exposure.position(MASK_KEYWORDS[1])
     rolls = []
     for angle_deg in dict.fromkeys(wide.angle_deg):
-        roll = _mean_of_integrations(wide[wide.angle_deg == angle_deg], errors_known=exposure.error is not None)
+        roll = mean_of_integrations(wide[wide.angle_deg == angle_deg], errors_known=exposure.error is not None)
+        if background is not None:  # only now, as its noise is the same in every integration
+            sky = background.cropped(*cut)
+            roll = roll.replace(data=roll.data - sky.data, sigma=np.hypot(roll.sigma, sky.sigma)).masked(
+                ~(roll.good & sky.good)
+            )
         if locate:
             roll = roll.replace(star_xy=locate_star(roll, search_width, exposure.name)[None])
         centre_xy = roll.star_xy[0]
@@ -91,23 +123,6 @@ def _distortion(exposure: Exposure, scale_mas: tuple[float, float]) -> np.ndarra
         return np.eye(2)
     distortion = np.linalg.solve(to_sky_mas, offset_from_pixel(np.eye(2), 0, np.array(scale_mas), exposure.angle_deg).T)
     return distortion if np.abs(distortion - np.eye(2)).max() < 0.01 else np.eye(2)
-
-
-def _mean_of_integrations(frames: Frames, *, errors_known: bool) -> Frames:
-    """From three integrations on, values far from a pixel's median are left out."""
-    used = frames.good
-    if len(frames) >= 3:
-        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # pixels that are never good
-            values = np.where(used, frames.data, np.nan)
-            distance = np.abs(values - np.nanmedian(values, axis=0))
-            scatter = 1.4826 * np.nanmedian(distance, axis=0)
-            floor = (
-                np.nanmedian(np.where(used, frames.sigma, np.nan), axis=0) if errors_known else np.nanmedian(scatter)
-            )
-        used = distance <= _CLIP_SIGMA * np.maximum(scatter, floor)
-    count = np.maximum(used.sum(axis=0, keepdims=True), 1).astype(np.float32)
-    total, variance = (np.where(used, cube, 0).sum(axis=0, keepdims=True) for cube in (frames.data, frames.sigma**2))
-    return frames[0].replace(data=total / count, sigma=np.sqrt(variance) / count).masked(variance == 0)
 
 
 def write_calints(

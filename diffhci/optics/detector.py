@@ -15,12 +15,14 @@ _MARGIN = 4
 class Detector(eqx.Module):
     """Where the optical image is sampled, and the two matrices that take those samples to pixels.
 
-    Angles count from the middle of the frame. Pairs are ``(x, y)``.
+    Angles count from the middle of the frame. Pairs are ``(x, y)``. ``kernel`` is a 3 x 3 capacitance
+    that the matrices cannot hold, as it is not a product of one along x and one along y.
     """
 
     samples_mas: tuple[Float[Array, " sample_x"], Float[Array, " sample_y"]]
     to_pixels: tuple[Float[Array, "x sample_x"], Float[Array, "y sample_y"]]
     pixel_scale_mas: tuple[float, float] = eqx.field(static=True)
+    kernel: tuple[tuple[float, ...], ...] | None = eqx.field(static=True, default=None)
 
     @classmethod
     def band_limited(
@@ -31,6 +33,7 @@ class Detector(eqx.Module):
         cutoff_per_mas: float,
         blur_mas: float = 0.0,
         coupling: Sequence[Sequence[float]] = ((0.0, 0.0), (0.0, 0.0)),
+        kernel: Sequence[Sequence[float]] | None = None,
     ) -> Self:
         """Sample just above the Nyquist rate of an image with no frequency past ``cutoff_per_mas``.
 
@@ -43,7 +46,12 @@ class Detector(eqx.Module):
             for count, scale, leaks in zip(shape[::-1], pixel_scale_mas, coupling, strict=True)
         ]
         (samples_x, along_x), (samples_y, along_y) = ([jnp.asarray(array) for array in axis] for axis in axes)
-        return cls((samples_x, samples_y), (along_x, along_y), pixel_scale_mas)
+        return cls(
+            (samples_x, samples_y),
+            (along_x, along_y),
+            pixel_scale_mas,
+            None if kernel is None else tuple(map(tuple, kernel)),
+        )
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -51,7 +59,12 @@ class Detector(eqx.Module):
 
     def __call__(self, light_per_mas2: Float[Array, "sample_y sample_x"]) -> Float[Array, "y x"]:
         along_x, along_y = self.to_pixels
-        return jnp.linalg.multi_dot([along_y, light_per_mas2, along_x.T], precision="highest")
+        pixels = jnp.linalg.multi_dot([along_y, light_per_mas2, along_x.T], precision="highest")
+        if self.kernel is None:
+            return pixels
+        padded, (rows, columns) = jnp.pad(pixels, 1, mode="edge"), self.shape
+        shares = np.ndenumerate(np.flip(self.kernel))
+        return sum((float(share) * padded[j : j + rows, i : i + columns] for (j, i), share in shares), 0 * pixels)
 
 
 def _axis(

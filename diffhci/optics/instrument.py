@@ -3,66 +3,58 @@
 import dataclasses
 import functools
 import math
-import re
-from pathlib import Path
 from typing import Any, Self
 
 import jax
 import numpy as np
 
 from diffhci.core.errors import InputError, unknown_name
+from diffhci.core.frames import Wavefront
 from diffhci.core.likelihood_map import Alignment
-from diffhci.core.models import MODELS, read_model
 from diffhci.core.sky import MAS_PER_RADIAN
-from diffhci.optics import outlines
+from diffhci.core.spline import fill_from_nearest
+from diffhci.optics import masks, outlines
 from diffhci.optics.band import band_quadrature
-from diffhci.optics.coronagraph import Coronagraph, RoundMask
+from diffhci.optics.catalogue import file_of, instrument_name, split_place
+from diffhci.optics.coronagraph import Coronagraph
 from diffhci.optics.detector import Detector
+from diffhci.optics.spec import read_array, read_spec
 from diffhci.optics.zernike import zernike, zernike_sum
 
 _DRAWN_PX = 512
 _MAX_PUPIL_PX = 512
-
-
-def instrument_name(name: str) -> str:
-    """The packaged instrument that ``name`` stands for, such as ``MASK335R``; a TOML path stays as it is."""
-    if name.lower().endswith(".toml"):
-        return name
-    known = [path.stem for path in (MODELS / "instruments").glob("*.toml")]
-    matches = [stem for stem in known if _letters(name) in _letters(stem)]
-    if len(matches) != 1:
-        raise unknown_name("instrument or mask", name, known)
-    return matches[0]
-
-
-def _letters(name: str) -> str:
-    return re.sub("[^a-z0-9]", "", name.lower())
+_SCREEN_MARGIN_MAS = 2000.0  # screens further than this outside the frame are left out
 
 
 @dataclasses.dataclass(frozen=True)
 class Instrument:
-    """A telescope, mask, Lyot stop and detector. Drawn arrays are in the exit frame."""
+    """A telescope, mask, Lyot stop and detector. Its file is in the entrance frame; drawn arrays have detector axes.
+
+    ``place`` is the star's place along a bar mask; if it is empty, the filter decides.
+    """
 
     spec: dict[str, Any] = dataclasses.field(compare=False, repr=False)
     fingerprint: str = dataclasses.field(repr=False)
+    place: str = ""
 
     @classmethod
     def load(cls, name: str) -> Self:
         """By a packaged name, or from the path of a TOML file."""
-        name = instrument_name(name)
-        spec = read_model(Path(name) if name.lower().endswith(".toml") else MODELS / f"instruments/{name}.toml")
-        for table in ("pupil", "mask", "lyot_stop", "aberrations", "detector", "filters", "grid", "astrometry"):
-            if table not in spec:
-                raise InputError(f"The instrument file {name} has no [{table}] table.")
-        return cls(spec, repr(spec))
+        stem, place = split_place(instrument_name(name))
+        spec = read_spec(file_of(stem))
+        if place and place not in spec["mask"].get("offsets_arcsec", {}):
+            raise InputError(f"{spec['mask']['name']} has no place called {place}.")
+        return cls(spec, repr(spec), place)
 
     @property
     def diameter_m(self) -> float:
+        """The width that pupil arrays span."""
         return self.spec["pupil"]["array_width_m"]
 
     @property
     def pixel_scale_mas(self) -> tuple[float, float]:
-        return tuple(self.spec["detector"]["pixel_scale_mas"])
+        along_x, along_y = self.spec["detector"]["pixel_scale_mas"]
+        return float(along_x), float(along_y)
 
     @property
     def alignment(self) -> Alignment:
@@ -71,7 +63,10 @@ class Instrument:
     @property
     def keywords(self) -> dict[str, str]:
         """What the primary header of a file from this instrument says."""
-        return {"CORONMSK": self.spec["mask"]["name"]} | self.spec.get("keywords", {})
+        keywords = {"CORONMSK": self.spec["mask"]["name"]} | self.spec["keywords"]
+        if self.place:
+            keywords["PPS_APER"] = f"{keywords.get('PPS_APER', keywords['CORONMSK'])}_{self.place}"
+        return keywords
 
     def filter_curve(self, band: str) -> tuple[np.ndarray, np.ndarray]:
         """Wavelengths in metres, and the relative throughput at each."""
@@ -84,34 +79,43 @@ class Instrument:
     def segments(self, size: int) -> np.ndarray:
         """One image for each mirror segment, without the struts."""
         hexagons = (outlines.hexagon(np.array(s["centre_m"]), s["flat_to_flat_m"]) for s in self._segments)
-        return np.stack([outlines.fill([hexagon], self.diameter_m, size)[::-1] for hexagon in hexagons])
+        images = [outlines.fill([hexagon @ self._to_detector], self.diameter_m, size) for hexagon in hexagons]
+        return np.reshape(images, (-1, size, size))
 
     def pupil(self, size: int) -> np.ndarray:
-        struts = outlines.fill(outlines.mirrored(self.spec["pupil"]["struts_m"]), self.diameter_m, size)
-        return np.minimum(self.segments(size).sum(axis=0), 1) * (1 - struts[::-1])
-
-    def telescope_opd_m(self, size: int) -> np.ndarray:
-        x_m = outlines.pupil_axis_m(self.diameter_m, size)
-        segments, opd_nm = self.segments(size), np.zeros((size, size))
-        for segment, image in zip(self._segments, segments, strict=True):
-            rows, columns = np.nonzero(image)
-            local = (np.stack([x_m[columns], -x_m[rows]], -1) - segment["centre_m"]).T
-            shape_nm = zernike_sum(segment["zernikes_nm"], *local * math.sqrt(3) / segment["flat_to_flat_m"])
-            opd_nm[rows, columns] += image[rows, columns] * shape_nm
-        return 1e-9 * opd_nm / np.maximum(segments.sum(axis=0), 1e-12)
+        hexagons = [outlines.hexagon(np.array(s["centre_m"]), s["flat_to_flat_m"]) for s in self._segments]
+        return self._aperture(self.spec["pupil"], hexagons, size, self._to_detector, np.zeros(2))
 
     def lyot_stop(self, size: int) -> np.ndarray:
         stop = self.spec["lyot_stop"]
-        cos, sin = math.cos(math.radians(stop["rotation_deg"])), math.sin(math.radians(stop["rotation_deg"]))
-        exit_frame = np.array([[cos, sin], [sin, -cos]])  # flips y, then turns counter-clockwise
-        shift_m = np.array(stop["shift"]) * self.diameter_m
-        holes = (hole @ exit_frame + shift_m for hole in outlines.mirrored(stop["holes_m"]))
-        return outlines.fill(holes, self.diameter_m, size)
+        holes = outlines.mirrored(stop["holes_m"]) if stop["mirror"] else stop["holes_m"]
+        shift_m = self.diameter_m * np.array(stop["shift"]) @ outlines.turning(self.spec["detector"]["rotation_deg"])
+        return self._aperture(stop, holes, size, self._to_detector @ outlines.turning(stop["rotation_deg"]), shift_m)
+
+    def telescope_opd_m(self, size: int, wavefront: Wavefront | None = None) -> np.ndarray:
+        """The aberration before the mask. A measured ``wavefront`` takes the place of the primary mirror's."""
+        xy_m = self._entrance_xy_m(size)
+        if wavefront is not None:
+            # Pointing takes out any tilt, which would move every source from its stated place.
+            opd_m, lit = self._sampled_opd_m(wavefront.opd_m, size, wavefront.width_m), self.pupil(size) > 0.5
+            plane = np.concatenate([np.ones((size, size, 1)), xy_m], axis=-1)
+            opd_m = opd_m - plane @ np.linalg.lstsq(plane[lit], opd_m[lit])[0]
+        elif "opd_array" in self.spec["pupil"]:
+            opd_m = self._sampled_opd_m(read_array(self.spec["pupil"]["opd_array"]), size)
+        else:
+            segments, opd_nm = self.segments(size), np.zeros((size, size))
+            for segment, image in zip(self._segments, segments, strict=True):
+                lit = image > 0
+                local = (xy_m[lit] - segment["centre_m"]).T * math.sqrt(3) / segment["flat_to_flat_m"]
+                opd_nm[lit] += image[lit] * zernike_sum(segment["zernikes_nm"], *local)
+            opd_m = 1e-9 * opd_nm / np.maximum(segments.sum(axis=0), 1e-12)
+        return opd_m + self._zernikes_m("before_mask_nm", size)
 
     def static_opd_m(self, size: int) -> np.ndarray:
         """The instrument's aberration after the mask, less its chromatic terms."""
-        x = np.linspace(-1, 1, size)
-        return 1e-9 * zernike_sum(self.spec["aberrations"]["zernikes_nm"], x, -x[:, None])
+        if "array" in self.spec["aberrations"]:
+            return self._sampled_opd_m(read_array(self.spec["aberrations"]["array"]), size)
+        return self._zernikes_m("zernikes_nm", size)
 
     def chromatic_opd_m(self, size: int, wavelengths_m: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """Focus and dispersion. The mean dispersion is removed, so positions are those of images."""
@@ -121,30 +125,71 @@ class Instrument:
         coefficients = np.stack([focus_nm, tilt_nm - weights @ tilt_nm], axis=-1)
         return 1e-9 * np.tensordot(coefficients, [zernike(k, x, x[:, None]) for k in (4, 3)], axes=1)
 
+    def mask(self, band: str, reach_mas: float = math.inf) -> masks.Mask:
+        """The focal-plane mask, with the screens that come within ``reach_mas`` of the star along both axes."""
+        table = self.spec["mask"]
+        field_mas, angle_deg = (
+            1e3 * table["field_arcsec"],
+            table["rotation_deg"] + self.spec["detector"]["rotation_deg"],
+        )
+        offset_mas = 0.0
+        match table["kind"]:
+            case "four-quadrant":
+                return masks.FourQuadrantMask(field_mas, 1e-6 * table["half_wave_um"], angle_deg)
+            case "spot":
+                return masks.SpotMask(field_mas, 1e3 * table["diameter_arcsec"], 1e3 * table["bar_arcsec"], angle_deg)
+            case "vortex":
+                return masks.VortexMask(field_mas, table["charge"])
+            case "bar":
+                offset_mas = 1e3 * self._bar_offset_arcsec(band)
+                mask: masks.Mask = masks.BarMask(tuple(table["sigma_polynomial"]), table["widens"], offset_mas)
+            case _:
+                mask = masks.RoundMask(table["sigma_per_arcsec"])
+        screens = []
+        for screen in table["screens"]:
+            (left, right), (bottom, top) = (sorted(1e3 * end for end in screen[k]) for k in ("x_arcsec", "y_arcsec"))
+            screens.append(masks.Screen((left - offset_mas, right - offset_mas), (bottom, top), screen["amplitude"]))
+        near = tuple(screen for screen in screens if screen.distance_mas < reach_mas)
+        return masks.ScreenedMask(mask, near) if near else mask
+
     def coronagraph(
         self,
         band: str,
         shape: tuple[int, int],
         *,
         capacitance: bool = False,
+        wavefront: Wavefront | None = None,
         pupil_px: int | None = None,
         n_wavelengths: int | None = None,
     ) -> Coronagraph:
         """The optics for frames of ``shape``. The file's grid is refined in proportion for wider frames."""
         grid = self.spec["grid"]
         widening = max(1.0, max(shape) / (2 * grid["half_width_px"] + 1))
-        pupil_px = pupil_px or 2 * math.ceil(grid["pupil_px"] * widening / 2)
+        if not pupil_px:
+            pupil_px = 2 * math.ceil(grid["pupil_px"] * widening / 2)
+            resolution_mas = self.filter_curve(band)[0][0] * MAS_PER_RADIAN / self.diameter_m
+            if pupil_px < (needed := math.ceil(max(shape) * max(self.pixel_scale_mas) / resolution_mas)):
+                raise InputError(f"Frames of shape {shape} need pupil_px over {needed} in the instrument's [grid].")
         if pupil_px > _MAX_PUPIL_PX:
             raise InputError(f"Frames of shape {shape} are too wide for the optical model. Lower --radius-mas.")
-        n_wavelengths = n_wavelengths or math.ceil(grid["wavelengths"] * widening)
-        return self._build(band, tuple(shape), capacitance, pupil_px, n_wavelengths, jax.config.jax_enable_x64)
+        count = n_wavelengths or math.ceil(grid["wavelengths"] * widening)
+        return self._build(band, tuple(shape), capacitance, wavefront, pupil_px, count, jax.config.jax_enable_x64)
 
     @functools.lru_cache(maxsize=4)  # noqa: B019 (an instrument is a small value)
     def _build(
-        self, band: str, shape: tuple[int, int], capacitance: bool, size: int, count: int, x64: bool
+        self,
+        band: str,
+        shape: tuple[int, int],
+        capacitance: bool,
+        wavefront: Wavefront | None,
+        size: int,
+        count: int,
+        x64: bool,
     ) -> Coronagraph:
         wavelengths_m, weights = band_quadrature(*self.filter_curve(band), count)
         pupil, stop = self.pupil(_DRAWN_PX), self.lyot_stop(_DRAWN_PX)
+        if not np.any(pupil * stop):
+            raise InputError(f"No light passes both the pupil and the Lyot stop of {self.spec['mask']['name']}.")
         after_m = self.static_opd_m(_DRAWN_PX) + self.chromatic_opd_m(_DRAWN_PX, wavelengths_m, weights)
         open_m = max(np.ptp(index) + 1 for index in np.nonzero(stop)) * self.diameter_m / _DRAWN_PX
         pixels = self.spec["detector"]
@@ -154,12 +199,13 @@ class Instrument:
             cutoff_per_mas=open_m / (wavelengths_m[0] * MAS_PER_RADIAN),
             blur_mas=math.hypot(pixels["jitter_mas"], pixels["diffusion_mas"]),
             coupling=np.multiply(pixels["coupling"], capacitance).tolist(),
+            kernel=pixels.get("kernel") if capacitance else None,
         )
         return Coronagraph.from_arrays(
             diameter_m=self.diameter_m,
             pupil=pupil,
-            opd_before_m=self.telescope_opd_m(_DRAWN_PX),
-            mask=RoundMask(self.spec["mask"]["sigma_per_arcsec"]),
+            opd_before_m=self.telescope_opd_m(_DRAWN_PX, wavefront),
+            mask=self.mask(band, max(shape) / 2 * max(self.pixel_scale_mas) + _SCREEN_MARGIN_MAS),
             lyot_stop=stop,
             opd_after_m=after_m,
             wavelengths_m=wavelengths_m,
@@ -170,4 +216,50 @@ class Instrument:
 
     @property
     def _segments(self) -> list[dict[str, Any]]:
-        return self.spec["pupil"]["segments"]
+        return [] if "diameter_m" in self.spec["pupil"] else self.spec["pupil"]["segments"]
+
+    @property
+    def _to_detector(self) -> np.ndarray:
+        """Points in the entrance frame, times this, are flipped in y and then turned into the detector's axes."""
+        return np.diag([1, -1]) @ outlines.turning(self.spec["detector"]["rotation_deg"])
+
+    def _detector_xy_m(self, size: int) -> np.ndarray:
+        axis_m = outlines.pupil_axis_m(self.diameter_m, size)
+        return np.stack(np.meshgrid(axis_m, axis_m), axis=-1)
+
+    def _entrance_xy_m(self, size: int) -> np.ndarray:
+        """Where each pixel of a drawn array lies in the entrance frame."""
+        return self._detector_xy_m(size) @ self._to_detector.T
+
+    def _aperture(
+        self, table: dict[str, Any], openings: list[Any], size: int, placing: np.ndarray, shift_m: np.ndarray
+    ) -> np.ndarray:
+        def drawn(polygons: list[Any]) -> np.ndarray:
+            return outlines.fill([polygon @ placing + shift_m for polygon in polygons], self.diameter_m, size)
+
+        if "array" in table:
+            xy_m = (self._detector_xy_m(size) - shift_m) @ placing.T
+            return outlines.sample(read_array(table["array"]), self.diameter_m, xy_m)
+        struts = outlines.mirrored(table["struts_m"]) if table["mirror"] else table["struts_m"]
+        obscuration = [outlines.circle(table["obscuration_m"])] if table["obscuration_m"] else []
+        clear = drawn([outlines.circle(table["diameter_m"])] if "diameter_m" in table else openings)
+        return clear * (1 - drawn(struts + obscuration))
+
+    def _sampled_opd_m(self, opd_m: np.ndarray, size: int, width_m: float | None = None) -> np.ndarray:
+        """A map's zeros are gaps in it, which must not be averaged into the edges of the pupil."""
+        filled = fill_from_nearest(np.where(opd_m == 0, np.nan, opd_m)) if opd_m.any() else opd_m
+        return outlines.sample(filled, width_m or self.diameter_m, self._entrance_xy_m(size), "nearest")
+
+    def _zernikes_m(self, key: str, size: int) -> np.ndarray:
+        x, y = np.moveaxis(self._entrance_xy_m(size), -1, 0) / outlines.pupil_axis_m(self.diameter_m, size)[-1]
+        return 1e-9 * zernike_sum(self.spec["aberrations"][key], x, y)
+
+    def _bar_offset_arcsec(self, band: str) -> float:
+        table = self.spec["mask"]
+        offset = table.get("offset_arcsec", table["offsets_arcsec"].get(self.place or band))
+        if offset is None:
+            raise InputError(
+                f"{band} has no place of its own along {table['name']}. Name the star's, as in "
+                f"--instrument {table['name']}_NARROW. The places are: {', '.join(table['offsets_arcsec'])}."
+            )
+        return offset

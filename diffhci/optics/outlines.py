@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 import numpy as np
+from scipy import ndimage
 
 _ROWS_PER_PIXEL = 8
 
@@ -39,6 +40,24 @@ def hexagon(centre_m: np.ndarray, flat_to_flat_m: float) -> np.ndarray:
     """A regular hexagon with flat top and bottom."""
     angles = np.radians(60 * np.arange(6))
     return centre_m + flat_to_flat_m / np.sqrt(3) * np.stack([np.cos(angles), np.sin(angles)], axis=-1)
+
+
+def circle(diameter_m: float) -> np.ndarray:
+    angles = np.radians(np.arange(360))
+    return diameter_m / 2 * np.stack([np.cos(angles), np.sin(angles)], axis=-1)
+
+
+def turning(angle_deg: float) -> np.ndarray:
+    """``points @ turning(angle)`` are the points turned counter-clockwise."""
+    cos, sin = np.cos(np.radians(angle_deg)), np.sin(np.radians(angle_deg))
+    return np.array([[cos, sin], [-sin, cos]])
+
+
+def sample(image: np.ndarray, width_m: float, xy_m: np.ndarray, mode: str = "grid-constant") -> np.ndarray:
+    """A square image that spans ``width_m``, at places ``[y, x, 2]`` that are about evenly spaced."""
+    size = min(len(image), round(width_m / np.linalg.norm(xy_m[0, 1] - xy_m[0, 0])))
+    index = np.moveaxis(xy_m[..., ::-1], -1, 0) * size / width_m + (size - 1) / 2
+    return ndimage.map_coordinates(block_mean(image, size), index.round(9), order=1, mode=mode)
 
 
 def block_mean(image: np.ndarray, size: int) -> np.ndarray:

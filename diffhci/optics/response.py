@@ -1,39 +1,21 @@
 """A point source's image: from the optical model, or from a measured PSF, behind one interface."""
 
 import abc
-import dataclasses
-import functools
 import math
-from collections.abc import Callable
 from typing import Self
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
-from scipy import interpolate, ndimage, optimize
+from scipy import ndimage, optimize
 
 from diffhci.core.errors import InputError
 from diffhci.core.sky import pixel_positions
 from diffhci.core.spline import cubic_kernel, resample, spline_coefficients
+from diffhci.optics.bank import MIN_TRANSMISSION, TemplateBank, centred_images, optical_bank, source_image
 from diffhci.optics.coronagraph import Coronagraph
-
-_MIN_TRANSMISSION = 0.02
-_BANK_STEP_PX = 3
-_BANK_KERNELS = 14
-
-
-@dataclasses.dataclass(frozen=True)
-class TemplateBank:
-    """The image of a source centred on any pixel, as a weighted sum of a few centred kernels.
-
-    ``weights(x, y)`` takes the source's offsets from the star along each axis, in pixels, and returns
-    ``[kernel, y, x]``. Scanning a frame then takes one correlation per kernel.
-    """
-
-    kernels: Float[np.ndarray, "kernel y x"]
-    weights: Callable[[np.ndarray, np.ndarray], np.ndarray]
+from diffhci.optics.masks import Samples
 
 
 class AbstractResponse(eqx.Module):
@@ -51,6 +33,10 @@ class AbstractResponse(eqx.Module):
     @abc.abstractmethod
     def bank(self) -> TemplateBank: ...
 
+    def visible(self, offset_px: np.ndarray) -> np.ndarray:
+        """Whether a source is looked for at each ``(x, y)`` offset from the star, along the detector's axes."""
+        return np.ones(np.shape(offset_px)[:-1], bool)
+
 
 class OpticalResponse(AbstractResponse):
     """Propagation through the nominal optics, for a source flat in F_nu, with the star on the mask."""
@@ -63,69 +49,38 @@ class OpticalResponse(AbstractResponse):
 
     def __init__(self, optics: Coronagraph, jy_per_count: float) -> None:
         self.optics, self.jy_per_count, self.unit = optics, jy_per_count, "Jy"
-        far_px = optics.mask.radius_mas / optics.detector.pixel_scale_mas[0]
-        clear = np.asarray(_centred_images(optics, np.array([[far_px, 0.0]])))[0]
-        self.fwhm_mas = _half_maximum_width(clear) * float(np.mean(optics.detector.pixel_scale_mas))
-        radii_mas = np.linspace(0, optics.mask.radius_mas, 500)
-        self.inner_mas = float(radii_mas[np.argmax(optics.mask.amplitude(radii_mas) ** 2 > _MIN_TRANSMISSION)])
+        scale_mas = np.array(optics.detector.pixel_scale_mas)
+        # The clearest place on the diagonals, which miss every bar and quadrant boundary.
+        reach_mas = min(optics.mask.radius_mas, 12 * optics.resolution_mas)
+        line_mas = np.linspace(0, reach_mas, 500)[:, None] * np.sqrt([0.5, 0.5])
+        places_mas = np.concatenate([line_mas[::-1], -line_mas])
+        clear_mas = places_mas[np.argmax(self._transmission(places_mas) > 0.99)]
+        clear = np.asarray(centred_images(optics, clear_mas[None] / scale_mas))[0]
+        self.fwhm_mas = _half_maximum_width(clear) * float(scale_mas.mean())
+        radii_mas = np.linspace(0, reach_mas, 500)
+        passed = [self._transmission(radii_mas[:, None] * axis) > MIN_TRANSMISSION for axis in np.eye(2)]
+        self.inner_mas = float(radii_mas[np.argmax(np.any(passed, axis=0))])
+        if self.inner_mas < self.fwhm_mas / 2:  # a phase mask dims no place, but sends light out of the Lyot stop
+            radii_mas = self.fwhm_mas * np.arange(0.5, 3, 0.1)
+            light = [centred_images(optics, np.array([[r / scale_mas[0], 0]])).sum() for r in radii_mas]
+            self.inner_mas = float(radii_mas[np.argmax(np.array(light) > MIN_TRANSMISSION)])
 
     def image(self, xy: Float[Array, "2"], star_xy: Float[Array, "2"]) -> Float[Array, "y x"]:
-        return _propagate(self.optics, xy - star_xy, star_xy) / self.jy_per_count
+        return source_image(self.optics, xy - star_xy, star_xy) / self.jy_per_count
 
     def bank(self) -> TemplateBank:
-        bank = _optical_bank(_Identity(self.optics))
+        bank = optical_bank(self.optics)
         return TemplateBank(bank.kernels / self.jy_per_count, bank.weights)
 
+    def visible(self, offset_px: np.ndarray) -> np.ndarray:
+        """False where the mask passes under 2%."""
+        offset_mas = np.asarray(offset_px) * self.optics.detector.pixel_scale_mas
+        outside = np.linalg.norm(offset_mas, axis=-1) >= 0.99 * self.inner_mas
+        return outside & (self._transmission(offset_mas) > MIN_TRANSMISSION)
 
-def _propagate(optics: Coronagraph, offset_px: Array, mask_xy: Array) -> Array:
-    """Photometric calibration already allows for the Lyot stop, so a source clear of the mask sums to one."""
-    field = optics.lyot_field(offset_px * jnp.array(optics.detector.pixel_scale_mas))
-    return optics.image(field, mask_xy) / optics.throughput
-
-
-@eqx.filter_jit
-def _centred_images(optics: Coronagraph, offsets_px: np.ndarray) -> Array:
-    middle = jnp.array(optics.detector.shape[::-1]) // 2
-    return jax.lax.map(lambda offset: _propagate(optics, offset, middle - offset), offsets_px)
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Identity:
-    """A cache key that stands for one particular set of optics."""
-
-    optics: Coronagraph
-
-    def __hash__(self) -> int:
-        return id(self.optics)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.optics is self.optics
-
-
-@functools.lru_cache(maxsize=2)
-def _optical_bank(key: _Identity) -> TemplateBank:
-    """Principal components of sources on a lattice. Beyond the mask's edge the image no longer changes."""
-    optics = key.optics
-    scale_mas = np.array(optics.detector.pixel_scale_mas)
-    reach = math.ceil(min(optics.mask.radius_mas / scale_mas.min(), max(optics.detector.shape) / 2) / _BANK_STEP_PX)
-    nodes = _BANK_STEP_PX * np.arange(-reach, reach + 1.0)
-    lattice = np.stack(np.meshgrid(nodes, nodes), axis=-1).reshape(-1, 2)
-
-    def brightness(offsets_px: np.ndarray) -> np.ndarray:
-        return optics.mask.amplitude(np.linalg.norm(offsets_px * scale_mas, axis=-1)) ** 2 + _MIN_TRANSMISSION
-
-    rows, columns = (count - 1 + count % 2 for count in optics.detector.shape)
-    images = np.asarray(_centred_images(optics, lattice), np.float64)[:, -rows:, -columns:]
-    shapes = images.reshape(len(lattice), -1) / brightness(lattice)[:, None]
-    amounts = np.linalg.eigh(shapes @ shapes.T)[1][:, -_BANK_KERNELS:]
-    spline = interpolate.make_interp_spline(nodes, np.eye(nodes.size), k=5)
-
-    def weights(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-        along_x, along_y = (spline(np.clip(axis, nodes[0], nodes[-1])) for axis in (x, y))
-        smooth = along_y @ amounts.T.reshape(-1, nodes.size, nodes.size) @ along_x.T
-        return smooth * brightness(np.stack(np.meshgrid(x, y), axis=-1))
-
-    return TemplateBank((amounts.T @ shapes).reshape(-1, rows, columns), weights)
+    def _transmission(self, offset_mas: np.ndarray) -> np.ndarray:
+        at = Samples(offset_mas[..., 0] + 1e-6, offset_mas[..., 1] + 1e-6)  # never exactly on a boundary
+        return np.abs(self.optics.mask.amplitude(at, float(np.mean(self.optics.wavelengths_m)))) ** 2
 
 
 class MeasuredResponse(AbstractResponse):

@@ -1,5 +1,8 @@
 """Finding the star behind the mask, by matching the nominal optics."""
 
+from typing import Any
+
+import equinox as eqx
 import numpy as np
 from scipy import ndimage, optimize, signal
 
@@ -7,10 +10,13 @@ from diffhci.core.errors import InputError
 from diffhci.core.frames import Frames
 from diffhci.core.sky import pixel_positions
 from diffhci.core.spline import fill_from_nearest, resample
+from diffhci.optics.coronagraph import Coronagraph
+from diffhci.optics.masks import RoundMask
 from diffhci.scene.nominal import optics_for
-from diffhci.scene.psf_model import PSFModel, render
+from diffhci.scene.psf_model import STELLAR_SLOPE, PSFModel, render
 
 _MIN_CORRELATION = 0.5
+_POINTING_PRIOR = 0.1  # in wavelengths / diameter
 
 
 def locate_star(frame: Frames, half_width: int, source: str) -> np.ndarray:
@@ -19,7 +25,8 @@ def locate_star(frame: Frames, half_width: int, source: str) -> np.ndarray:
     if crop.good.mean() < 0.5:
         raise InputError(f"{source} has too few usable pixels round the star at {frame.star_xy[0].tolist()}.")
     middle = np.full(2, half_width)
-    model = np.asarray(render(PSFModel.nominal(optics_for(crop), [middle], 1.0)), float)[0]
+    optics = optics_for(crop)
+    model = np.asarray(render(PSFModel.nominal(optics, [middle], 1.0)), float)[0]
     image = fill_from_nearest(np.where(crop.good[0], crop.data[0], np.nan))
     image = image - np.median(image) + np.median(model) * np.std(image) / np.std(model)
 
@@ -41,9 +48,39 @@ def locate_star(frame: Frames, half_width: int, source: str) -> np.ndarray:
 
         shift = optimize.least_squares(misfit, [*shift, 1, 0], loss="soft_l1", f_scale=0.1).x[:2]
         moved = resample(model, xy - shift)
+        if not isinstance(optics.mask, RoundMask):
+            star_xy, moved = _fit_with_pointing(optics, image / level, used, middle + shift)
+            shift = star_xy - middle
         if np.corrcoef(speckles(image)[used], speckles(moved)[used])[0, 1] > _MIN_CORRELATION:
             return frame.star_xy[0] - crop.star_xy[0] + middle + shift
     raise InputError(
         f"{source} shows no star behind {frame.instrument} near pixel {frame.star_xy[0].tolist()}. "
         "Check the mask and the filter, or give the star's position with --star-xy."
     )
+
+
+def _fit_with_pointing(
+    optics: Coronagraph, image: np.ndarray, used: np.ndarray, star_xy: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The star's place and image, where a few mas off a bar or a phase mask make that image lopsided."""
+    data, unit_mas = image[used], _POINTING_PRIOR * optics.resolution_mas
+
+    def starlight(p: np.ndarray) -> np.ndarray:
+        return np.asarray(_starlight(optics, star_xy + p[:2], unit_mas * p[2:4]), float)
+
+    level = np.quantile(starlight(np.zeros(4))[used], 0.9)
+
+    def misfit(p: np.ndarray) -> np.ndarray:
+        return np.append((p[4] * starlight(p)[used] / level + p[5] - data) / np.sqrt(np.abs(data) + 1), 0.1 * p[2:4])
+
+    def slopes(p: np.ndarray) -> np.ndarray:
+        return np.transpose([misfit(p + 0.01 * step) for step in np.eye(6)] - misfit(p)) / 0.01
+
+    p = optimize.least_squares(misfit, [0, 0, 0, 0, 1, 0], slopes, loss="soft_l1", f_scale=0.1, ftol=1e-4).x
+    return star_xy + p[:2], starlight(p)
+
+
+@eqx.filter_jit
+def _starlight(optics: Coronagraph, star_xy: Any, pointing_mas: Any) -> Any:
+    mask_xy = star_xy - pointing_mas / np.array(optics.detector.pixel_scale_mas)
+    return optics.image(optics.lyot_field(pointing_mas), mask_xy, 0.0, STELLAR_SLOPE)

@@ -40,7 +40,8 @@ FAULTS = {
     "reduce cube.fits --fwhm-mas 40 --pixel-scale-mas 10": "--angles",
     "reduce cube.fits --angles angles.txt --fwhm-mas 40": "--pixel-scale-mas",
     "reduce cube.fits --angles angles.txt --pixel-scale-mas 10": "--psf",
-    "reduce bar.fits": "MASKALWB",
+    "reduce unknown.fits": "CORONMSK = MASKA999R",
+    "reduce bar.fits --instrument MASKLWB_F200W": "no place called F200W",
     "reduce jwst.fits --instrument MASK430R": "taken with the mask MASK335R",
     "reduce jwst.fits": "shows no star",
     "reduce cube.fits --instrument MASK999R": "Unknown instrument or mask 'MASK999R'",
@@ -77,7 +78,7 @@ def folder(tmp_path_factory):
     for name, shape in {"cube": (5, 41, 41), "even": (5, 40, 40), "four": (2, 5, 41, 41), "line": (40,)}.items():
         fits.writeto(folder / f"{name}.fits", rng.normal(size=shape))
     (folder / "cut.fits").write_bytes((folder / "cube.fits").read_bytes()[:20_000])
-    for name, mask in {"bar": "MASKALWB", "jwst": "MASKA335R"}.items():
+    for name, mask in {"unknown": "MASKA999R", "bar": "MASKALWB", "jwst": "MASKA335R"}.items():
         header = fits.Header({"CORONMSK": mask, "FILTER": "F444W", "ROLL_REF": 0.0, "CRPIX1": 50, "CRPIX2": 50})
         fits.writeto(folder / f"{name}.fits", rng.normal(size=(99, 99)), header)
     for name, mjd in {"a": 58000, "again": 58000, "b": 59000}.items():

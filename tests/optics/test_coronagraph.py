@@ -29,7 +29,7 @@ def error_against_poppy(data, case, size):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_full_sampling_matches_poppy(data, case):
+def test_full_sampling_matches_poppy(data, case, float64):
     assert error_against_poppy(data, case, 1024) < 1e-4
 
 
