@@ -40,8 +40,11 @@ class Backgrounds:
         if first.header.get("BUNIT", "MJy/sr") != star.header.get("BUNIT", "MJy/sr"):
             raise InputError(f"The background {first.name} is not in the unit of {star.name}.")
         image = _mean(star)
-        if not _holds(image, sky):
-            return None
+        if not (_level(sky) > 3 * _noise(sky) and _level(image) > _level(sky) / 2):
+            # The sky's level is gone. If only a constant was taken off, its pattern is still there.
+            if image.shape != sky.shape or not _shows_pattern(image, sky):
+                return None
+            sky = sky.replace(data=sky.data - np.float32(_level(sky, 0.5))).masked(~sky.good)
         if image.shape != sky.shape:
             raise InputError(f"The background {first.name} has shape {sky.shape}, but {star.name} has {image.shape}.")
         if (days := _days_apart(star, first)) > _SAME_VISIT_DAYS:
@@ -68,10 +71,11 @@ def _combined(dithers: Sequence[Exposure]) -> Frames:
     excess = np.where(stack.good, stack.data - levels, np.inf)
     with np.errstate(invalid="ignore"):  # pixels that are never good
         used = stack.good & (excess - excess.min(axis=0) < CLIP_SIGMA * math.sqrt(2) * stack.sigma)
-    weights = used / stack.sigma.astype(float) ** 2
-    total = np.where(used.any(axis=0), weights.sum(axis=0), np.nan)[None]
-    data = levels.mean() + np.sum(weights * (stack.data - levels), axis=0) / total
-    return Frames.from_arrays(data, sigma=total**-0.5, angle_deg=0.0, star_xy=0.0, pixel_scale_mas=(1.0, 1.0))
+    weights = used / np.array([_noise(frame) for frame in stack])[:, None, None] ** 2
+    weights /= np.where(used.any(axis=0), weights.sum(axis=0), np.nan)
+    data = levels.mean() + np.sum(weights * (stack.data - levels), axis=0, keepdims=True)
+    sigma = np.linalg.norm(weights * np.where(used, stack.sigma, 0), axis=0)
+    return Frames.from_arrays(data, sigma=sigma, angle_deg=0.0, star_xy=0.0, pixel_scale_mas=(1.0, 1.0))
 
 
 def _days_apart(star: Exposure, sky: Exposure) -> float:
@@ -90,8 +94,8 @@ def _mismatch(star: Exposure, sky: Exposure) -> tuple[bool, bool, bool, bool, fl
     )
 
 
-def _level(frame: Frames, quantile: float = 0.2) -> float:
-    """By default, a level that the star's halo barely raises."""
+def _level(frame: Frames, quantile: float = 0.35) -> float:
+    """By default, a level that neither the star's halo nor an unlit margin moves."""
     return float(np.quantile(frame.data[frame.good], quantile))
 
 
@@ -99,12 +103,7 @@ def _noise(frame: Frames) -> float:
     return float(np.median(frame.sigma[frame.good]))
 
 
-def _holds(image: Frames, sky: Frames) -> bool:
-    """Whether an image has half of the sky's level or, with a constant taken off it, half of the sky's pattern."""
-    if _level(sky) > 3 * _noise(sky) and _level(image) > _level(sky) / 2:
-        return True
-    if image.shape != sky.shape:
-        return False
+def _shows_pattern(image: Frames, sky: Frames) -> bool:
     found, pattern = (_structure(frame) for frame in (image, sky))
     clear = (image.good & sky.good)[0] & (np.abs(pattern) > _noise(sky))  # five times the smoothed noise
     return bool(clear.sum() >= 100 and np.median(found[clear] / pattern[clear]) > 0.5)

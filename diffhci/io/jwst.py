@@ -76,8 +76,8 @@ def prepare(
     instrument, header = Instrument.load(name), exposure.header
     if not frames.band:
         raise InputError(f"{exposure.name} does not name its filter. Give --filter.")
-    instrument.filter_curve(frames.band.upper())
-    instrument.mask(frames.band.upper())
+    instrument.filter_curve(frames.band)
+    instrument.mask(frames.band)
     if str(header.get("BUNIT", "MJy/sr")).replace(" ", "").lower() != "mjy/sr":
         raise InputError(f"{exposure.name} is in {header['BUNIT']}, not MJy/sr. Use stage-2 (calints) files.")
     scale_mas = instrument.pixel_scale_mas

@@ -68,29 +68,34 @@ class Instrument:
             keywords["PPS_APER"] = f"{keywords.get('PPS_APER', keywords['CORONMSK'])}_{self.place}"
         return keywords
 
+    @property
+    def to_detector(self) -> np.ndarray:
+        """Points in the entrance frame, times this, are flipped in y and then turned into the detector's axes."""
+        return np.diag([1, -1]) @ outlines.turning(self.spec["detector"]["rotation_deg"])
+
     def filter_curve(self, band: str) -> tuple[np.ndarray, np.ndarray]:
         """Wavelengths in metres, and the relative throughput at each."""
-        if band not in self.spec["filters"]:
+        if band.upper() not in self.spec["filters"]:
             raise unknown_name(f"filter for {self.spec['mask']['name']}", band, self.spec["filters"])
-        table = self.spec["filters"][band]
+        table = self.spec["filters"][band.upper()]
         first_um, last_um = table["span_um"]
         return 1e-6 * np.linspace(first_um, last_um, len(table["throughput"])), np.array(table["throughput"])
 
     def segments(self, size: int) -> np.ndarray:
         """One image for each mirror segment, without the struts."""
         hexagons = (outlines.hexagon(np.array(s["centre_m"]), s["flat_to_flat_m"]) for s in self._segments)
-        images = [outlines.fill([hexagon @ self._to_detector], self.diameter_m, size) for hexagon in hexagons]
+        images = [outlines.fill([hexagon @ self.to_detector], self.diameter_m, size) for hexagon in hexagons]
         return np.reshape(images, (-1, size, size))
 
     def pupil(self, size: int) -> np.ndarray:
         hexagons = [outlines.hexagon(np.array(s["centre_m"]), s["flat_to_flat_m"]) for s in self._segments]
-        return self._aperture(self.spec["pupil"], hexagons, size, self._to_detector, np.zeros(2))
+        return self._aperture(self.spec["pupil"], hexagons, size, self.to_detector, np.zeros(2))
 
     def lyot_stop(self, size: int) -> np.ndarray:
         stop = self.spec["lyot_stop"]
         holes = outlines.mirrored(stop["holes_m"]) if stop["mirror"] else stop["holes_m"]
         shift_m = self.diameter_m * np.array(stop["shift"]) @ outlines.turning(self.spec["detector"]["rotation_deg"])
-        return self._aperture(stop, holes, size, self._to_detector @ outlines.turning(stop["rotation_deg"]), shift_m)
+        return self._aperture(stop, holes, size, self.to_detector @ outlines.turning(stop["rotation_deg"]), shift_m)
 
     def telescope_opd_m(self, size: int, wavefront: Wavefront | None = None) -> np.ndarray:
         """The aberration before the mask. A measured ``wavefront`` takes the place of the primary mirror's."""
@@ -218,18 +223,9 @@ class Instrument:
     def _segments(self) -> list[dict[str, Any]]:
         return [] if "diameter_m" in self.spec["pupil"] else self.spec["pupil"]["segments"]
 
-    @property
-    def _to_detector(self) -> np.ndarray:
-        """Points in the entrance frame, times this, are flipped in y and then turned into the detector's axes."""
-        return np.diag([1, -1]) @ outlines.turning(self.spec["detector"]["rotation_deg"])
-
-    def _detector_xy_m(self, size: int) -> np.ndarray:
-        axis_m = outlines.pupil_axis_m(self.diameter_m, size)
-        return np.stack(np.meshgrid(axis_m, axis_m), axis=-1)
-
     def _entrance_xy_m(self, size: int) -> np.ndarray:
         """Where each pixel of a drawn array lies in the entrance frame."""
-        return self._detector_xy_m(size) @ self._to_detector.T
+        return outlines.pupil_xy_m(self.diameter_m, size) @ self.to_detector.T
 
     def _aperture(
         self, table: dict[str, Any], openings: list[Any], size: int, placing: np.ndarray, shift_m: np.ndarray
@@ -238,7 +234,7 @@ class Instrument:
             return outlines.fill([polygon @ placing + shift_m for polygon in polygons], self.diameter_m, size)
 
         if "array" in table:
-            xy_m = (self._detector_xy_m(size) - shift_m) @ placing.T
+            xy_m = (outlines.pupil_xy_m(self.diameter_m, size) - shift_m) @ placing.T
             return outlines.sample(read_array(table["array"]), self.diameter_m, xy_m)
         struts = outlines.mirrored(table["struts_m"]) if table["mirror"] else table["struts_m"]
         obscuration = [outlines.circle(table["obscuration_m"])] if table["obscuration_m"] else []
@@ -256,7 +252,7 @@ class Instrument:
 
     def _bar_offset_arcsec(self, band: str) -> float:
         table = self.spec["mask"]
-        offset = table.get("offset_arcsec", table["offsets_arcsec"].get(self.place or band))
+        offset = table.get("offset_arcsec", table["offsets_arcsec"].get(self.place or band.upper()))
         if offset is None:
             raise InputError(
                 f"{band} has no place of its own along {table['name']}. Name the star's, as in "

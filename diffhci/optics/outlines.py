@@ -13,6 +13,12 @@ def pupil_axis_m(diameter_m: float, size: int) -> np.ndarray:
     return (np.arange(size) - (size - 1) / 2) * diameter_m / size
 
 
+def pupil_xy_m(diameter_m: float, size: int) -> np.ndarray:
+    """The ``(x, y)`` of every pixel of a pupil array."""
+    axis_m = pupil_axis_m(diameter_m, size)
+    return np.stack(np.meshgrid(axis_m, axis_m), axis=-1)
+
+
 def fill(polygons_m: Iterable[np.ndarray], diameter_m: float, size: int) -> np.ndarray:
     """The fraction of each pixel inside polygons that do not overlap, each ``[vertex, (x, y)]``."""
     image = np.zeros((size, size))

@@ -121,6 +121,7 @@ def read_spec(path: Path) -> dict[str, Any]:
     pupil["segments"] = [_checked(table, _SEGMENT, f"a segment in {path}") for table in pupil["segments"]]
     mask["screens"] = [_checked(table, _SCREEN, f"a screen in {path}") for table in mask["screens"]]
     _checked(spec["filters"], dict.fromkeys(spec["filters"], (_TABLE, _REQUIRED)), f"[filters] of {path}")
+    spec["filters"] = {band.upper(): table for band, table in spec["filters"].items()}
     for band, table in spec["filters"].items():
         spec["filters"][band] = table = _checked(table, _FILTER, f"[filters.{band}] of {path}")
         if not (

@@ -23,9 +23,11 @@ def subpixel_detector(pixels, factor, scale_mas=PIXEL_MAS):
     return Detector((samples, samples), (binning, binning), (scale_mas, scale_mas))
 
 
-def oracle_optics(data, size, *, perfect=False, aligned=False, wavelength_m=4.4e-6):
+def oracle_optics(
+    data, size, *, perfect=False, aligned=False, wavelength_m=4.4e-6, mask=None, stop_name="NIRCam_Lyot_Somb"
+):
     pupil = optics_array(data, "jwst_pupil_RevW_npix1024", entrance=True)
-    stop = optics_array(data, "NIRCam_Lyot_Somb", entrance=True)
+    stop = optics_array(data, stop_name, entrance=True)
     if aligned:
         stop = optics_array(data, "nircam_lw_mask335r_lyot_aligned")
     before = optics_array(data, "ote_opd_2022-07-30_digitised", entrance=True) * (not perfect)
@@ -34,7 +36,7 @@ def oracle_optics(data, size, *, perfect=False, aligned=False, wavelength_m=4.4e
         diameter_m=DIAMETER_M,
         pupil=pupil,
         opd_before_m=before,
-        mask=RoundMask(3.2927866),
+        mask=mask or RoundMask(3.2927866),
         lyot_stop=stop,
         opd_after_m=after[None],
         wavelengths_m=np.array([wavelength_m]),

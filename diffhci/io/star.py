@@ -1,0 +1,86 @@
+"""What is known of the host star."""
+
+import dataclasses
+import math
+import numbers
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from diffhci.core.errors import InputError, unknown_name
+from diffhci.io.spectrum import read_spectrum
+from diffhci.optics.catalogue import for_band
+from diffhci.optics.instrument import Instrument
+from diffhci.scene.star import Photosphere, Spectrum, band_mean, catalogue_bands
+
+_TEFF_RANGE_K = (2000, 60000)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Star:
+    """Every figure is optional. A pair is a mean and its standard deviation.
+
+    Attributes:
+        mags: Vega magnitudes, by band: 2MASS ``J``, ``H``, ``Ks``; WISE ``W1`` to ``W4``; Gaia ``G``; ``V``.
+        spectrum: A path, an astropy table, or ``(wavelength_um, f_nu)``. Only its shape is used, in place
+            of the one that ``teff_k`` gives.
+    """
+
+    name: str = ""
+    parallax_mas: float | Sequence[float] | None = None
+    age_myr: float | Sequence[float] | None = None
+    mass_msun: float | Sequence[float] | None = None
+    teff_k: float | None = None
+    mags: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    spectrum: Any = dataclasses.field(default=None, repr=False)
+    _shape: Spectrum | None = dataclasses.field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        for name in ("parallax_mas", "age_myr", "mass_msun"):
+            value = getattr(self, name)
+            pair = list(value) if isinstance(value, list | tuple | np.ndarray) else [value, 0]
+            if value is not None and not (len(pair) == 2 and all(map(_finite, pair)) and pair[0] > 0 <= pair[1]):
+                raise InputError(f"{name} is {value!r}, but should be a positive value, or one and its error.")
+        low, high = _TEFF_RANGE_K
+        if self.teff_k is not None and not (_finite(self.teff_k) and low <= self.teff_k <= high):
+            raise InputError(f"teff_k is {self.teff_k!r}, but should be one number from {low} to {high}.")
+        if not isinstance(self.mags, Mapping) or not all(map(_finite, self.mags.values())):
+            raise InputError(f"mags is {self.mags!r}, but should give one number for each band, such as Ks = 6.77.")
+        for band in self.mags:
+            if band not in catalogue_bands():
+                raise unknown_name("catalogue band", str(band), catalogue_bands())
+        continuum = None if self.teff_k is None else Photosphere(self.teff_k)
+        object.__setattr__(self, "_shape", continuum if self.spectrum is None else read_spectrum(self.spectrum))
+
+    def relative_f_nu(self, wavelengths_m: Any) -> np.ndarray | None:
+        """F_nu at these wavelengths, with a mean of one; None without a temperature or a table."""
+        if self._shape is None:
+            return None
+        f_nu = self._shape.f_nu(1e6 * np.asarray(wavelengths_m, float))
+        return f_nu / f_nu.mean()
+
+    def flux_jy(self, instrument: str, band: str) -> float | None:
+        """The flux in a filter, from the magnitude nearest to it in wavelength; None without a magnitude."""
+        if not self.mags:
+            return None
+        if self._shape is None:
+            raise InputError(f"The star's magnitude gives its flux in {band} only with teff_k or a spectrum.")
+        wavelengths_m, throughput = Instrument.load(for_band(instrument, band)).filter_curve(band)
+        mean = band_mean(self._shape, 1e6 * wavelengths_m, throughput)
+        bands, shape, filter_um = catalogue_bands(), self._shape, 1e6 * wavelengths_m.mean()
+
+        def remoteness(name: str) -> tuple[bool, float]:
+            return not shape.covers(np.array(bands[name].span_um)), abs(math.log(bands[name].wavelength_um / filter_um))
+
+        nearest = min(self.mags, key=remoteness)
+        if isinstance(shape, Photosphere) and bands[nearest].wavelength_um < 1 < filter_um:
+            warnings.warn(
+                f"The star's flux in {band}, from {nearest}, may be off by 30% or more. Give Ks.", stacklevel=2
+            )
+        return mean * bands[nearest].jy_per_unit(shape, self.mags[nearest])
+
+
+def _finite(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)

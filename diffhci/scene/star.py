@@ -1,0 +1,86 @@
+"""A star's spectrum, from a temperature or a table, and its flux in one band from a magnitude in another."""
+
+import dataclasses
+import functools
+
+import numpy as np
+from scipy import integrate
+
+from diffhci.core.errors import InputError
+from diffhci.core.models import MODELS, read_model
+
+_HC_OVER_K_UM_K = 14387.77
+_VEGA_K = 9600.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Photosphere:
+    """Planck's law at the brightness temperature of a stellar photosphere (Engelke 1992).
+
+    A star's opacity grows with wavelength in the infrared, so its light comes from ever cooler layers.
+    A plain blackbody, scaled to Ks, is 20% or more too bright at 4.6 microns for G to M dwarfs.
+    Engelke's formula does not hold in the optical, where this goes over to the effective temperature.
+    """
+
+    teff_k: float
+
+    def covers(self, microns: np.ndarray) -> bool:
+        return True
+
+    def f_nu(self, microns: np.ndarray) -> np.ndarray:
+        engelke = 0.738 * (1 + 79450 / (np.maximum(microns, 1.6) * self.teff_k)) ** 0.182
+        kelvin = self.teff_k * engelke ** np.clip(np.log2(microns / 0.8), 0, 1)
+        return microns**-3 / np.expm1(_HC_OVER_K_UM_K / (microns * kelvin))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TabulatedSpectrum:
+    """F_nu, on any scale, at rising wavelengths."""
+
+    microns: np.ndarray
+    values: np.ndarray
+    name: str
+
+    def covers(self, microns: np.ndarray) -> bool:
+        return bool(self.microns[0] <= microns.min() and microns.max() <= self.microns[-1])
+
+    def f_nu(self, microns: np.ndarray) -> np.ndarray:
+        """Means over the gaps between these wavelengths, so that none depends on hitting or missing a line."""
+        if not self.covers(microns):
+            raise InputError(
+                f"{self.name} covers {self.microns[0]:.4g} to {self.microns[-1]:.4g} microns, but "
+                f"{microns.min():.4g} to {microns.max():.4g} are needed. Give a wider table, or teff_k in its place."
+            )
+        nodes, order = np.unique(microns, return_inverse=True)
+        room = np.minimum(nodes - self.microns[0], self.microns[-1] - nodes)
+        half = np.maximum(np.minimum(np.gradient(nodes) / 2 if nodes.size > 1 else 0, room), 1e-6 * nodes)
+        fine = np.union1d(self.microns, [nodes - half, nodes + half])
+        total = integrate.cumulative_trapezoid(np.interp(fine, self.microns, self.values), fine, initial=0)
+        return ((np.interp(nodes + half, fine, total) - np.interp(nodes - half, fine, total)) / (2 * half))[order]
+
+
+type Spectrum = Photosphere | TabulatedSpectrum
+
+
+def band_mean(spectrum: Spectrum, microns: np.ndarray, throughput: np.ndarray) -> float:
+    """F_nu averaged as a photon counter does, which is what JWST's calibrated fluxes mean."""
+    fine = np.linspace(microns[0], microns[-1], 1000)
+    return float(np.average(spectrum.f_nu(fine), weights=np.interp(fine, microns, throughput) / fine))
+
+
+@dataclasses.dataclass(frozen=True)
+class CatalogueBand:
+    wavelength_um: float
+    zero_jy: float
+    span_um: list[float]
+
+    def jy_per_unit(self, spectrum: Spectrum, magnitude: float) -> float:
+        """The factor that takes a spectrum to Jy, for a star of this magnitude."""
+        vega, top_hat = Photosphere(_VEGA_K), (np.array(self.span_um), np.ones(2))
+        vega_jy = self.zero_jy * band_mean(vega, *top_hat) / float(vega.f_nu(np.array(self.wavelength_um)))
+        return 10 ** (-0.4 * magnitude) * vega_jy / band_mean(spectrum, *top_hat)
+
+
+@functools.cache
+def catalogue_bands() -> dict[str, CatalogueBand]:
+    return {name: CatalogueBand(**table) for name, table in read_model(MODELS / "photometry.toml").items()}
