@@ -17,7 +17,7 @@ from diffhci.io.arrays import read_psf
 from diffhci.io.dates import checked_mjd
 from diffhci.io.folder import PathLike, staged_folder
 from diffhci.io.jwst import write_calints
-from diffhci.optics.instrument import instrument_name
+from diffhci.optics.catalogue import for_band
 from diffhci.optics.response import AbstractResponse, MeasuredResponse
 from diffhci.pipeline.inputs import check_count, check_positive, numbers
 from diffhci.pipeline.reduce import reduce
@@ -162,7 +162,7 @@ def describe(observation: Observation | None = None, **changes: Any) -> Observat
     for field in dataclasses.fields(plan):
         if getattr(plan, field.name) is None and field.default is not None and field.name != "dither":
             raise InputError(f"{field.name} is None, but needs a value.")
-    positive = ("star_jy", "exposure_s", "reference_jy", "reference_exposure_s", "radius_mas")
+    positive = ("star_jy", "exposure_s", "reference_jy", "reference_exposure_s", "wavefront_scale", "radius_mas")
     check_positive(**{name: getattr(plan, name) for name in positive})
     check_count(0, references=plan.references)
     for name in ("reference_age_days", "pointing_mas", "dither_error_mas"):
@@ -174,7 +174,7 @@ def describe(observation: Observation | None = None, **changes: Any) -> Observat
         raise InputError("reference_companions were given, but there is no reference star.")
     plan = dataclasses.replace(
         plan,
-        instrument=instrument_name(str(plan.instrument)),
+        instrument=for_band(str(plan.instrument), str(plan.filter)),
         filter=str(plan.filter).upper(),
         rolls_deg=tuple(numbers(plan.rolls_deg, "rolls_deg", range(1, 1001), "one angle for each exposure")),
         epoch_mjd=checked_mjd(numbers(plan.epoch_mjd, "epoch_mjd", [1], "one date")[0], "epoch_mjd"),

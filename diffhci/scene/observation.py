@@ -40,6 +40,8 @@ class Observation:
         reference_shift_mas: A further offset of the mask in the references, which puts them on other pixels.
         noise: ``(sky, photon)``: in ``t`` seconds a pixel of ``s`` MJy/sr has the variance
             ``(sky**2 + photon * s) / t``. The default is measured on real frames, where there are any.
+        wavefront_scale: A factor on the telescope's nominal wavefront. The default gives JWST's packaged
+            wavefront the halo of real stars, and is 1 for any other.
         radius_mas: Half the frames' width; by default that which ``reduce`` cuts out.
     """
 
@@ -63,6 +65,7 @@ class Observation:
     mask_offset_mas: Sequence[float] = (0.0, 0.0)
     reference_shift_mas: Sequence[float] = (0.0, 0.0)
     noise: Sequence[float] | None = None
+    wavefront_scale: float | None = None
     radius_mas: float | None = None
     epoch_mjd: float = 60000.0
 
@@ -93,6 +96,12 @@ class Observation:
         law = _observing()["ageing"]
         grown, measured = (math.expm1(-t / law["memory_days"]) for t in (self.reference_age_days, law["over_days"]))
         return law["drift_nm"] * math.sqrt(grown / measured)
+
+    def static_scale(self) -> float:
+        if self.wavefront_scale is not None:
+            return self.wavefront_scale
+        packaged = self.model.spec["pupil"] == Instrument.load("MASK335R").spec["pupil"]
+        return _observing()["halo"]["wavefront_scale"] if packaged else 1.0
 
     def noise_levels(self) -> Sequence[float]:
         if self.noise is not None:

@@ -55,6 +55,7 @@ def telescope_for(observation: Observation, rng: np.random.Generator) -> Simulat
         2 * (half_width + _MARGIN_PX) + 1,
         pupil_px=min(2 * math.ceil(0.75 * grid["pupil_px"] * widening), 512),
         n_wavelengths=math.ceil(grid["wavelengths"] * widening) + 2,
+        wavefront_scale=observation.static_scale(),
     )
 
 

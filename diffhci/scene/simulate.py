@@ -32,6 +32,7 @@ class SimulatedTelescope:
         *,
         pupil_px: int = 192,
         n_wavelengths: int = 9,
+        wavefront_scale: float = 1.0,
     ) -> None:
         model = Instrument.load(instrument)
         self._rng, scale_mas = rng, model.pixel_scale_mas
@@ -48,6 +49,7 @@ class SimulatedTelescope:
         self._optics = optics_for(self.blank, pupil_px=pupil_px, n_wavelengths=n_wavelengths)
         self._segments = _segments(model, pupil_px)
         self._opd_before_nm = 25 * self._smooth_screen(rng)
+        self._opd_before_nm += (wavefront_scale - 1) * 1e9 * np.asarray(self._optics.opd_before_m, float)
         self._opd_after_nm = 40 * self._optics.cut(self._smooth_screen(rng))
         self._gain_error = 0.01 * rng.normal(size=(size, size))
 
