@@ -15,7 +15,7 @@ from scipy import ndimage
 from diffhci.core.errors import InputError
 from diffhci.core.sky import SkyGrid, pixel_positions, turn
 from diffhci.core.source import Source
-from diffhci.core.spline import SkySurface, fill_from_nearest, resample
+from diffhci.core.spline import SkySurface, fill_from_nearest, filled_at, resample
 from diffhci.core.tails import GAUSSIAN_DOF, significance
 
 
@@ -139,8 +139,12 @@ class LikelihoodMap:
     def at(self, plane: np.ndarray, offset_mas: np.ndarray) -> np.ndarray:
         """Any plane of this map at sky offsets, on the host; NaN where unseen."""
         xy = self.grid.pixel(np.asarray(offset_mas, float))
-        filled = np.pad(fill_from_nearest(np.where(self.seen, plane, np.nan)), 4, mode="edge")
-        return np.where(resample(self.seen * 1.0, xy, order=0) > 0, resample(filled, xy + 4), np.nan)
+        values = filled_at(np.where(self.seen, plane, np.nan), xy)
+        return np.where(resample(self.seen * 1.0, xy, order=0) > 0, values, np.nan)
+
+    def flux_at(self, offset_mas: np.ndarray) -> np.ndarray:
+        """Through the S/N, which is far smoother than the flux."""
+        return self.at(self.snr, offset_mas) * self.sigma_at(offset_mas)
 
     def sigma_at(self, offset_mas: np.ndarray) -> np.ndarray:
         return np.exp(self.at(np.log(np.where(self.seen, self.sigma, np.nan)), offset_mas))

@@ -15,10 +15,10 @@ from diffhci.core.sky import SkyGrid, pixel_from_offset
 _BORDER = 4  # unseen pixels round a surface, so that a clamped lookup finds nothing
 
 
-def cubic_kernel(distance: Array) -> Array:
-    """The cubic B-spline, which is zero beyond a distance of two."""
-    size = jnp.abs(distance)
-    return (jnp.maximum(2 - size, 0) ** 3 - 4 * jnp.maximum(1 - size, 0) ** 3) / 6
+def cubic_kernel(distance: Any) -> Any:
+    """The cubic B-spline, which is zero beyond a distance of two. Host arrays stay on the host."""
+    size = abs(distance)
+    return ((2 - size).clip(min=0) ** 3 - 4 * (1 - size).clip(min=0) ** 3) / 6
 
 
 def spline_coefficients(image: np.ndarray) -> np.ndarray:
@@ -39,6 +39,11 @@ def resample(image: np.ndarray, xy: np.ndarray, *, outside: float = 0.0, order: 
     rows_columns = np.moveaxis(np.atleast_2d(xy)[..., ::-1], -1, 0)
     values = ndimage.map_coordinates(image, rows_columns, float, order, "grid-constant", outside)
     return values.reshape(xy.shape[:-1])
+
+
+def filled_at(image: np.ndarray, xy: np.ndarray) -> np.ndarray:
+    """:func:`resample` of an image with NaNs, which like its margin take their nearest neighbour's value."""
+    return resample(np.pad(fill_from_nearest(image), 8, mode="edge"), xy + 8)
 
 
 class SkySurface(eqx.Module):

@@ -53,7 +53,7 @@ def list_candidates(
         if found and trials.false_alarm_prob(discounted.flat[index]) > _LISTED_BELOW:
             break
         offset_mas = peak_offset(empty.snr, matched.field, index)
-        flux = float(empty.at(empty.snr, offset_mas) * empty.sigma_at(offset_mas))
+        flux = float(empty.flux_at(offset_mas))
         found.append(_describe(empty, offset_mas, flux, matched, trials))
         empty = empty.without(offset_mas, flux)
     best, *others = sorted(found, key=lambda candidate: (candidate.false_alarm_prob, -candidate.snr))

@@ -2,27 +2,23 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from diffhci.core.errors import InputError
 from diffhci.core.likelihood_map import LikelihoodMap, PointResponse
-from diffhci.core.radial import radial_scatter
 from diffhci.core.sky import SkyGrid, offset_from_polar
-from diffhci.core.spline import fill_from_nearest, resample
-from diffhci.detection import throughput as losses
-from diffhci.detection.candidates import TEMPLATE_ERROR, Candidate, list_candidates
+from diffhci.core.spline import resample
+from diffhci.detection.candidates import Candidate, list_candidates
 from diffhci.detection.false_alarm import FieldTrials
 from diffhci.detection.field import Field
 from diffhci.detection.matched_filter import MatchedFilter
-from diffhci.detection.method import Method
 from diffhci.detection.rescale import Rescaling, rescale
-from diffhci.detection.sources import Sources, fit_sources, peak_offset, without_sources
-from diffhci.detection.weights import pixel_weights
+from diffhci.detection.sources import Sources, without_sources
+from diffhci.detection.tuned import AbstractTuned
 
-MAX_BRIGHT = 12
-_BRIGHT_SNR = 4.7
 _MIN_THROUGHPUT = 0.02
 _STAMP_FWHM = 12
 
@@ -33,8 +29,7 @@ class Detection:
 
     Attributes:
         residual_image: The weighted mean of the residual frames on the map's grid, sources included.
-        probe_snr: The S/N of injected planets at each of the method's strengths.
-        n_fitted: How many sources were fitted in the frames and left out of the noise.
+        sources: Those that were fitted in the frames and left out of the noise.
     """
 
     map: LikelihoodMap
@@ -43,75 +38,12 @@ class Detection:
     residual_image: np.ndarray
     throughput: np.ndarray
     rescaling: Rescaling
-    strength: int
-    probe_snr: dict[int, float]
-    n_fitted: int
+    tuned: AbstractTuned
+    sources: Sources
     converged: bool
 
 
-class _Tuned:
-    """A method at the strength that sees deepest in ``data``, with the filter for its residuals."""
-
-    def __init__(self, method: Method, field: Field, data: np.ndarray, rng: np.random.Generator) -> None:
-        def filter_at(strength: int) -> MatchedFilter:
-            residual = np.asarray(residuals(strength))
-            if not np.any(np.abs(residual) > 1e-6 * np.abs(data)):
-                raise InputError("Nothing is left after subtraction, not even noise. Is a frame its own reference?")
-            return MatchedFilter(field, pixel_weights(field, data, residual))
-
-        residuals, strengths = method(data), method.strengths
-        self.method, self.strength, self.probe_snr = method, strengths[len(strengths) // 2], {}
-        if len(strengths) > 1:
-            self.probe_snr = losses.track_probes(method, data, residuals, filter_at(self.strength), rng)
-            self.strength = max(self.probe_snr, key=self.probe_snr.__getitem__)
-        self.residual = np.asarray(residuals(self.strength))
-        self.matched = filter_at(self.strength)
-
-    def subtract(self, data: Any) -> Any:
-        return self.method(data)(self.strength)
-
-    def scatter(self, snr: np.ndarray) -> np.ndarray:
-        """The local noise of a raw S/N map, by a median that bright sources cannot inflate."""
-        field = self.matched.field
-        return radial_scatter(snr, field.grid.separations_mas(), 1.5 * field.response.fwhm_mas)
-
-    def pattern(self, offset_mas: np.ndarray) -> np.ndarray:
-        """A source's S/N map, relative to its own S/N. The peak is at the source, and is one."""
-        snr = self.matched.snr(self.matched.field.planets(offset_mas[None], np.ones(1)))
-        return np.nan_to_num(snr / _at(snr, self.matched.field.grid, offset_mas))
-
-    def doubt(self, sources: Sources, scatter: np.ndarray) -> np.ndarray:
-        """The S/N that errors in the sources' templates could leave at each position."""
-        snr = self.matched.snr(self.matched.field.planets(sources[:, 1:], sources[:, 0]))
-        return TEMPLATE_ERROR * np.abs(snr) / scatter
-
-    def fit(self, sources: Sources) -> tuple[Sources, bool]:
-        """Fit known sources, then add any other bright one, in turn. ``residual`` ends without them."""
-        field, converged = self.matched.field, True
-        while True:
-            if len(sources):
-                noise = _at(self.scatter(self.matched.snr(self.residual)), field.grid, sources[:, 1:])
-                sources, self.residual, converged = fit_sources(self.subtract, self.matched, sources, noise)
-            snr = self.matched.snr(self.residual)
-            scatter = self.scatter(snr)
-            standing_out = snr / scatter / np.hypot(1, self.doubt(sources, scatter))
-            for source in sources:
-                near = np.linalg.norm(field.grid.offsets_mas() - source[1:], axis=-1) < field.response.fwhm_mas
-                standing_out[near] = np.nan
-            if len(sources) == MAX_BRIGHT or not np.nanmax(standing_out) > _BRIGHT_SNR:
-                return sources, converged
-            # The brightest first: in the raw map a side lobe can never outshine its own source.
-            index = int(np.nanargmax(np.where(standing_out > 0.7 * _BRIGHT_SNR, snr, np.nan)))
-            offset_mas = peak_offset(snr, field, index)
-            flux = _at(snr / np.sqrt(self.matched.a), field.grid, offset_mas)
-            sources = np.vstack([sources, [flux, *offset_mas]])
-
-
-def _at(plane: np.ndarray, grid: SkyGrid, offset_mas: np.ndarray) -> np.ndarray:
-    return resample(np.pad(fill_from_nearest(plane), 8, mode="edge"), grid.pixel(offset_mas) + 8)
-
-
-def detect(method: Method, field: Field, seed: int, **labels: Any) -> Detection:
+def detect(tune: Callable[[np.ndarray], AbstractTuned], field: Field, **labels: Any) -> Detection:
     """Tune the method, fit the bright sources, and calibrate the map on what is left.
 
     The sources then return to the map at their fitted places and fluxes, so it is unbiased for them
@@ -120,25 +52,21 @@ def detect(method: Method, field: Field, seed: int, **labels: Any) -> Detection:
     frames, grid, fwhm_mas = field.frames, field.grid, field.response.fwhm_mas
     if not field.seen.any():
         raise InputError("No position round the star has enough good pixels to search.")
-    rng = np.random.default_rng(seed)
-    tuned = _Tuned(method, field, frames.data, rng)
+    tuned = tune(frames.data)
     sources, converged = tuned.fit(np.zeros((0, 3)))
     if len(sources):
-        tuned = _Tuned(method, field, without_sources(field, sources), rng)
+        tuned = tune(without_sources(field, sources))
         sources, converged = tuned.fit(sources)
     data, matched = without_sources(field, sources), tuned.matched
-    if method.smooth:
-        throughput = losses.linear_throughput(tuned.subtract, data, matched)
-    else:
-        throughput = losses.injected_throughput(tuned.subtract, data, tuned.residual, matched, rng)
+    throughput = tuned.throughput(data)
 
-    snr = np.where(throughput > _MIN_THROUGHPUT, matched.snr(tuned.residual), np.nan)
+    snr = np.where(throughput * matched.kept > _MIN_THROUGHPUT, matched.snr(tuned.residual), np.nan)
     if np.count_nonzero(np.isfinite(snr)) * grid.pixel_scale_mas**2 < 20 * fwhm_mas**2:
         raise InputError(
             f"Planets are subtracted with the star almost everywhere: the frames turn by only "
             f"{np.ptp(np.unwrap(frames.angle_deg, period=360)):.2g} degrees. Are the angles in degrees?"
         )
-    sources_snr = sources[:, 0] * _at(np.sqrt(matched.a) * throughput / tuned.scatter(snr), grid, sources[:, 1:])
+    sources_snr = sources[:, 0] * tuned.at(np.sqrt(matched.a) * throughput / tuned.scatter(snr), sources[:, 1:])
     noise = rescale(snr, grid, fwhm_mas, sources[:, 1:], sources_snr)
     sigma = np.where(np.isfinite(snr), noise.factor / (np.sqrt(matched.a) * throughput), np.nan)
     empty = LikelihoodMap(
@@ -158,23 +86,21 @@ def detect(method: Method, field: Field, seed: int, **labels: Any) -> Detection:
     trials = FieldTrials.of(empty)
     full = empty
     for flux, *offset_mas in sources:
-        left = empty.at(empty.snr, offset_mas) * empty.sigma_at(offset_mas)
-        full = full.without(offset_mas, left - flux)
+        full = full.without(offset_mas, empty.flux_at(offset_mas) - flux)
     return Detection(
         map=full,
         candidates=list_candidates(empty, sources, tuned.doubt(sources, noise.factor), matched, trials),
         trials=trials,
-        residual_image=_mean_on_sky(matched, tuned.residual + frames.data - data),
-        throughput=np.where(empty.seen, throughput, np.nan),
+        residual_image=_mean_on_sky(matched, tuned.cleaned() + frames.data - data),
+        throughput=np.where(empty.seen, throughput * matched.kept, np.nan),
         rescaling=noise,
-        strength=tuned.strength,
-        probe_snr=tuned.probe_snr,
-        n_fitted=len(sources),
+        tuned=tuned,
+        sources=sources,
         converged=converged,
     )
 
 
-def _point_response(tuned: _Tuned, empty: LikelihoodMap, sources_mas: np.ndarray) -> PointResponse:
+def _point_response(tuned: AbstractTuned, empty: LikelihoodMap, sources_mas: np.ndarray) -> PointResponse:
     """Stamps at each fitted source, and at three places each on three rings."""
     field, grid = tuned.matched.field, empty.grid
     sep_mas = np.geomspace(field.response.inner_mas + empty.fwhm_mas, 0.7 * field.outer_mas, 3)

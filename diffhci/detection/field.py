@@ -2,17 +2,19 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import numpy as np
 from jaxtyping import Float
+from numpy.lib.stride_tricks import sliding_window_view
 from scipy import fft, ndimage
 
 from diffhci.core.errors import InputError
 from diffhci.core.frames import Frames
 from diffhci.core.sky import SkyGrid
-from diffhci.core.spline import resample
+from diffhci.core.spline import cubic_kernel, filled_at, resample
 from diffhci.optics.response import AbstractResponse, TemplateBank
 from diffhci.scene.scene import source_frames
 
@@ -23,11 +25,11 @@ _HIGH_PASS_FWHM = 1.0
 class Field:
     """Frames, the response to a planet in them, and the sky grid on which planets are looked for.
 
-    Residuals and templates pass through the same high-pass filter. It removes the smooth light that
+    With ``high_pass``, residuals and templates pass through the same filter. It removes the smooth light that
     no speckle model describes, and so brings the noise closer to the white noise that a filter assumes.
     """
 
-    def __init__(self, frames: Frames, response: AbstractResponse) -> None:
+    def __init__(self, frames: Frames, response: AbstractResponse, *, high_pass: bool = True) -> None:
         self.frames, self.response = frames, response
         scale_mas = min(frames.pixel_scale_mas)
         star_xy = frames.star_xy.mean(axis=0)
@@ -43,13 +45,23 @@ class Field:
         self.grid = SkyGrid.centred(self.outer_mas, scale_mas / fineness)
         sep_mas = self.grid.separations_mas()
         self.searched = (sep_mas >= response.inner_mas) & (sep_mas <= self.outer_mas)
+        if frames.instrument:
+            clear = (
+                response.visible(frames[k].pixel(self._offsets_mas) - frames.star_xy[k]) for k in range(len(frames))
+            )
+            self.searched &= functools.reduce(np.logical_or, clear)
         self.fwhm_px = response.fwhm_mas / scale_mas
-        self._blur_px = _HIGH_PASS_FWHM * self.fwhm_px
-        self.high_pass = HighPass.gaussian(frames.shape, self._blur_px)
+        self._blur_px = _HIGH_PASS_FWHM * self.fwhm_px * high_pass
+
+    @functools.cached_property
+    def high_pass(self) -> "HighPass":
+        return HighPass.gaussian(self.frames.shape, self._blur_px)
 
     @functools.cached_property
     def bank(self) -> TemplateBank:
         bank, pad = self.response.bank(), math.ceil(3 * self._blur_px)
+        if not pad:
+            return bank
         kernels = np.pad(bank.kernels, ((0, 0), (pad, pad), (pad, pad)))
         smooth = ndimage.gaussian_filter(kernels, self._blur_px, mode="constant", axes=(1, 2))
         return TemplateBank(kernels - smooth, bank.weights)
@@ -71,16 +83,49 @@ class Field:
 
     def scan(self, cube: np.ndarray, bank: TemplateBank) -> np.ndarray:
         """The sum over frames of each frame times the bank's template, for every sky position."""
+        correlate, total = self.correlator(bank), np.zeros(self.grid.shape)
+        for k, (image, star_xy) in enumerate(zip(cube, self.frames.star_xy, strict=True)):
+            total += self.to_sky(correlate(image, star_xy), k)
+        return total
+
+    def correlator(self, bank: TemplateBank) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+        """A function of an image and its star's position: the image times the template centred on each pixel."""
         rows, columns = self.frames.shape
         half_y, half_x = (size // 2 for size in bank.kernels.shape[1:])
         size = [fft.next_fast_len(max(n + h, 2 * h + 1), real=True) for n, h in ((rows, half_y), (columns, half_x))]
         spectra = fft.rfft2(bank.kernels[:, ::-1, ::-1], size)
-        total = np.zeros(self.grid.shape)
-        for k, (image, (star_x, star_y)) in enumerate(zip(cube, self.frames.star_xy, strict=True)):
+
+        def correlate(image: np.ndarray, star_xy: np.ndarray) -> np.ndarray:
             products = fft.irfft2(spectra * fft.rfft2(np.asarray(image, float), size), size)
-            weights = bank.weights(np.arange(columns) - star_x, np.arange(rows) - star_y)
-            total += self.to_sky(np.sum(weights * products[:, half_y:, half_x:][:, :rows, :columns], axis=0), k)
-        return total
+            return np.sum(self._amounts(bank, star_xy) * products[:, half_y:, half_x:][:, :rows, :columns], axis=0)
+
+        return correlate
+
+    def bank_templates(self, offsets_mas: np.ndarray) -> Float[np.ndarray, "source frame y x"]:
+        """The templates that :meth:`scan` stands for, at many offsets."""
+        (rows, columns), count = self.frames.shape, len(offsets_mas)
+        kernels = ndimage.spline_filter1d(ndimage.spline_filter1d(self.bank.kernels, axis=1), axis=2).astype(np.float32)
+        sides = np.array(kernels.shape[:0:-1])
+        templates = np.zeros((count, len(self.frames), rows, columns), np.float32)
+        for k, star_xy in enumerate(self.frames.star_xy):
+            xy = self.frames[k].pixel(offsets_mas)
+            amounts = np.array([filled_at(plane, xy) for plane in self._amounts(self.bank, star_xy)], np.float32)
+            windows = np.zeros((count, rows + 3, columns + 3), np.float32)
+            corners = np.floor(xy).astype(int) - sides // 2 + 2
+            for window, stamp, corner in zip(windows, np.tensordot(amounts.T, kernels, 1), corners, strict=True):
+                (left, bottom), (right, top) = np.clip([corner, corner + sides], 0, window.shape[::-1])
+                window[bottom:top, left:right] = stamp[bottom - corner[1] :, left - corner[0] :][
+                    : top - bottom, : right - left
+                ]
+            taps = cubic_kernel(2 - np.arange(4) - xy[..., None] % 1).astype(np.float32)
+            along_y = np.einsum("syxt,st->syx", sliding_window_view(windows, 4, axis=1), taps[:, 1])
+            for tap in range(4):
+                templates[:, k] += taps[:, 0, tap, None, None] * along_y[..., tap : tap + columns]
+        return templates
+
+    def _amounts(self, bank: TemplateBank, star_xy: np.ndarray) -> np.ndarray:
+        rows, columns = self.frames.shape
+        return bank.weights(np.arange(columns) - star_xy[0], np.arange(rows) - star_xy[1])
 
     @functools.cached_property
     def squared_bank(self) -> TemplateBank:

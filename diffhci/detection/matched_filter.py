@@ -18,7 +18,13 @@ _CHUNK_VALUES = 2**20
 
 
 class MatchedFilter:
-    """The filter for one set of pixel weights. ``b / a`` is a flux, before any loss to the subtraction."""
+    """The filter for one set of pixel weights. ``b / a`` is a flux, before any loss to the subtraction.
+
+    Attributes:
+        kept: The share of a planet that survives what the filter itself removes; ``a`` allows for it.
+    """
+
+    kept: Any = 1.0
 
     def __init__(self, field: Field, weights: np.ndarray) -> None:
         self.field, self.weights = field, weights
@@ -39,18 +45,19 @@ class MatchedFilter:
         """S/N before rescaling; NaN where unseen."""
         return self.b(residual) / np.sqrt(self.a)
 
-    def normal_equations(self, offsets_mas: np.ndarray, residual: Any = None) -> tuple[np.ndarray, np.ndarray]:
-        """The weighted products of templates with each other, and with a residual if one is given.
+    def templates(self, offsets_mas: np.ndarray, frames: slice = slice(None)) -> np.ndarray:
+        """Three for each source: its image at unit flux, and its slopes east and north, per mas."""
+        field = self.field
+        return np.concatenate([_with_derivatives(field.response, field.frames[frames], at) for at in offsets_mas])
 
-        Each source has three templates: its image at unit flux, and its slopes east and north, per mas.
-        """
+    def normal_equations(self, offsets_mas: np.ndarray, residual: Any = None) -> tuple[np.ndarray, np.ndarray]:
+        """The weighted products of :meth:`templates` with each other, and with a residual if one is given."""
         field, frames, count = self.field, self.field.frames, 3 * len(offsets_mas)
         weighted = np.zeros_like(self.weights) if residual is None else self.weigh(residual)
         gram, projected = np.zeros((count, count)), np.zeros(count)
         step = max(_CHUNK_VALUES // frames.data[0].size, 1)
         for chunk in (slice(first, first + step) for first in range(0, len(frames), step)):
-            images = np.concatenate([_with_derivatives(field.response, frames[chunk], at) for at in offsets_mas])
-            templates = field.high_pass(images).reshape(count, -1)
+            templates = field.high_pass(self.templates(offsets_mas, chunk)).reshape(count, -1)
             gram += templates * self.weights[chunk].ravel() @ templates.T
             projected += templates @ weighted[chunk].ravel()
         return gram, projected

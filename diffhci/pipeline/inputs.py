@@ -1,5 +1,6 @@
 """Checks on the numbers that several jobs take."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from diffhci.core.errors import InputError
 from diffhci.core.likelihood_map import LikelihoodMap
 from diffhci.core.limits import AbstractLimits
+from diffhci.io.star import Star
 
 _SAME_DATE_DAYS = 1e-4
 
@@ -58,3 +60,11 @@ def check_independent(epochs: Sequence[LikelihoodMap | AbstractLimits]) -> None:
                     f"{other.name} and {epoch.name} have the same date and band. Give each observation once, "
                     "as its map where there is one; or give each its own date."
                 )
+
+
+def host_star(star: Any, teff_k: float | None, mags: Any, spectrum: Any) -> Star:
+    """The star, with whichever of its figures were also given by themselves."""
+    if star is not None and not isinstance(star, Star):
+        raise InputError(f"star must be a diffhci.Star, not {star!r}.")
+    given = {"teff_k": teff_k, "mags": mags, "spectrum": spectrum}
+    return dataclasses.replace(star or Star(), **{name: value for name, value in given.items() if value is not None})

@@ -1,7 +1,7 @@
 """``reduce``: from one epoch's frames to a likelihood map, candidates and limits."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,20 +10,21 @@ import numpy as np
 from diffhci.core.errors import InputError, unknown_name
 from diffhci.core.frames import Frames
 from diffhci.core.likelihood_map import Alignment
-from diffhci.detection.detect import MAX_BRIGHT, Detection, detect
-from diffhci.detection.field import Field
-from diffhci.detection.method import Method
+from diffhci.detection.detect import Detection, detect
+from diffhci.detection.tuned import MAX_BRIGHT
 from diffhci.io.arrays import read_psf
 from diffhci.io.exposure import expand
 from diffhci.io.folder import PathLike, check_destination
 from diffhci.io.frames import FrameOptions, read_frames
+from diffhci.io.star import Star
 from diffhci.optics.instrument import Instrument
 from diffhci.optics.response import AbstractResponse, MeasuredResponse
-from diffhci.pipeline.inputs import check_count, check_positive, numbers
-from diffhci.pipeline.methods import METHODS, MethodInputs, default_method
+from diffhci.pipeline.calibrate import calibrated_model
+from diffhci.pipeline.inputs import check_count, check_positive, host_star, numbers
+from diffhci.pipeline.methods import METHODS, default_method
+from diffhci.pipeline.prepared import MethodInputs
 from diffhci.pipeline.reduction import Reduction
 from diffhci.pipeline.result import Record
-from diffhci.scene.psf_model import PSFModel
 from diffhci.scene.scene import optical_response
 
 
@@ -31,9 +32,15 @@ def reduce(
     science: Any,
     *,
     reference: Any = None,
-    calibration: PSFModel | None = None,
+    calibration: Any = None,
     method: str | None = None,
+    star: Star | None = None,
     star_flux: float | None = None,
+    teff_k: float | None = None,
+    mags: Mapping[str, float] | None = None,
+    spectrum: Any = None,
+    opd: PathLike | None = None,
+    background: Any = None,
     angles: Any = None,
     psf: Any = None,
     fwhm_mas: float | None = None,
@@ -57,9 +64,14 @@ def reduce(
     Args:
         science: FITS paths or patterns, arrays ``[frame, y, x]``, or :class:`Frames`.
         reference: Frames of other stars, in the same forms.
-        calibration: A fitted :class:`PSFModel`, which takes the place of FLIP's first stage.
-        method: ``flip-paper`` (the default for JWST with a reference), ``klip`` or ``residual``.
+        calibration: The result of :func:`calibrate`, its folder, or a fitted :class:`PSFModel`. References
+            given with it take the place of its own.
+        method: ``flip`` (the default for JWST with a reference), ``flip-paper``, ``klip`` or ``residual``.
+        star: For JWST, its spectrum starts the fit of the star's colour, and a magnitude gives contrasts.
+            ``teff_k``, ``mags`` and ``spectrum`` set those fields of it.
         star_flux: In the unit of the planet's flux; gives contrasts.
+        opd: A FITS file with the telescope's measured wavefront.
+        background: Exposures of blank sky, if they are not marked ``BKGDTARG``.
         angles: The position angle of each frame's +y axis, in degrees: a file, a list, or one number for all.
         psf: An image of a point source. Fluxes are multiples of it.
         fwhm_mas: Where there is no PSF, the width of a Gaussian with a peak of one.
@@ -67,43 +79,63 @@ def reduce(
         instrument: A mask such as ``MASK335R``, or the path of an instrument's TOML file.
         radius_mas: Half the width to which frames are cut. The default is 40 pixels for JWST, and no cut otherwise.
         rank: KLIP's number of modes. By default injected planets choose it.
-        recipe: A TOML file with FLIP's schedule.
+        recipe: A TOML file with the schedule of ``flip-paper``.
         out: A folder in which to save the result.
     """
     check_destination(out, overwrite=overwrite)
     check_positive(star_flux=star_flux, fwhm_mas=fwhm_mas)
     check_count(0, seed=seed, rank=rank)
     science, reference = expand(science), expand([] if reference is None else reference)
-    options = FrameOptions(angles, pixel_scale_mas, star_xy, mjd, instrument, filter, radius_mas)
+    options = FrameOptions(angles, pixel_scale_mas, star_xy, mjd, instrument, filter, radius_mas, opd, background)
     record = Record("reduce", seed)
-    record.add_inputs([*science, *reference, angles, psf, recipe, instrument])
+    record.add_inputs(
+        [
+            *science,
+            *reference,
+            angles,
+            psf,
+            recipe,
+            instrument,
+            opd,
+            spectrum,
+            *expand([] if background is None else background),
+        ]
+    )
+    star, calibration = host_star(star, teff_k, mags, spectrum), calibrated_model(calibration, record)
 
     with jax.enable_x64(False):
         with record.timed("read"):
             frames, library = checked_frames(science, reference, options, method)
         _warn_of_odd_frames(frames, record)
-        method = method or default_method(frames, has_reference=library is not None or calibration is not None)
+        method = method or default_method(
+            frames, has_reference=library is not None or calibration is not None, has_recipe=recipe is not None
+        )
         for name, value in {"calibration": calibration, "rank": rank, "recipe": recipe}.items():
             if value is not None and name not in METHODS[method].options:
                 raise InputError(f"{name} does not apply to the method {method}.")
+        if calibration is not None and calibration.reference is not None and frames.wavefront is None:
+            frames = frames.replace(wavefront=calibration.reference.wavefront)
+        if star_flux is None and frames.instrument:
+            star_flux = star.flux_jy(frames.instrument, frames.band)
         response = _response(frames, psf, fwhm_mas, pixel_scale_mas, record)
+        record.settings = {"method": method} | _geometry(frames, library)
+        record.settings |= {"fwhm_mas": response.fwhm_mas, "flux_unit": response.unit, "star_flux": star_flux}
         with record.timed("prepare"):
-            inputs = MethodInputs(frames, library, response.fwhm_mas, calibration, rank, recipe, record)
-            subtraction, frames = METHODS[method].build(inputs)
+            inputs = MethodInputs(frames, library, response, calibration, star, rank, recipe, record)
+            prepared = METHODS[method].prepare(inputs)
+            frames = prepared.field.frames
         with record.timed("detect"):
             detection = detect(
-                subtraction,
-                Field(frames, response),
-                seed,
+                prepared.tune,
+                prepared.field,
                 name=f"{frames.band} map of MJD {frames.epoch_mjd.mean():.4f}".strip(),
                 star_flux=star_flux,
                 alignment=Instrument.load(frames.instrument).alignment if frames.instrument else Alignment(),
                 throughput_corrected=method != "residual",
             )
-    record.settings = {"method": method, subtraction.strength_name: detection.strength} | _geometry(frames, library)
-    record.settings |= {"fwhm_mas": response.fwhm_mas, "flux_unit": response.unit, "star_flux": star_flux}
-    _diagnose(detection, subtraction, frames, record)
-    result = Reduction(frames, detection, record)
+    drift = prepared.finish(detection.tuned)
+    _diagnose(detection, frames, record)
+    result = Reduction(frames, detection, record, drift)
     if out is not None:
         result.save(out, overwrite=overwrite)
     return result
@@ -169,7 +201,7 @@ def _geometry(frames: Frames, library: Frames | None) -> dict[str, Any]:
     }
 
 
-def _diagnose(detection: Detection, subtraction: Method, frames: Frames, record: Record) -> None:
+def _diagnose(detection: Detection, frames: Frames, record: Record) -> None:
     noise = detection.rescaling
     record.diagnostics |= {
         "bad_pixels": int(np.sum(~frames.good)),
@@ -177,14 +209,13 @@ def _diagnose(detection: Detection, subtraction: Method, frames: Frames, record:
         "snr_scatter_held_out": noise.scatter_held_out,
         "independent_samples": round(noise.samples),
         "tail_degrees_of_freedom": noise.tail_dof,
-        "sources_fitted": detection.n_fitted,
-        f"injected_snr_by_{subtraction.strength_name.replace(' ', '_')}": detection.probe_snr,
+        "sources_fitted": len(detection.sources),
     }
     if not 0.85 <= noise.scatter_held_out <= 1.15:
         record.warn(f"S/N scatters by {noise.scatter_held_out:.2f}, not 1, in held-out sectors: the noise is lopsided.")
     if not detection.converged:
         record.warn("The fit of the bright sources did not settle, so their fluxes and positions may be biased.")
-    if detection.n_fitted == MAX_BRIGHT:
+    if len(detection.sources) == MAX_BRIGHT:
         record.warn(
             f"{MAX_BRIGHT} bright sources were fitted, which is the limit. Is there a disc, or a crowded field?"
         )

@@ -14,6 +14,7 @@ from diffhci.core.limits import LimitMap
 from diffhci.detection.candidates import Candidate
 from diffhci.detection.detect import Detection
 from diffhci.detection.limits import flux_limits
+from diffhci.flip.drift import Drift
 from diffhci.io.fits_file import is_fits
 from diffhci.io.folder import PathLike, staged_file
 from diffhci.io.limits import contrast_table, write_limit_map
@@ -50,9 +51,12 @@ class Limits:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Reduction(AbstractResult):
+    """``drift`` is the wavefront's change since the references, for the method that fits it: ``flip``."""
+
     frames: Frames
     detection: Detection
     record: Record
+    drift: Drift | None = None
 
     @property
     def map(self) -> LikelihoodMap:

@@ -119,7 +119,7 @@ class PSFModel(eqx.Module):
     def __getitem__(self, index: Any) -> Self:
         """The model of some of the frames."""
         chosen = np.atleast_1d(np.arange(len(self.star_xy))[index])
-        return self.replace(**jax.device_put({name: np.asarray(v)[chosen] for name, v in self._by_frame().items()}))
+        return self.replace(**jax.device_put({name: np.asarray(v)[chosen] for name, v in self.by_frame().items()}))
 
     def partition(self, *names: str) -> tuple[Self, Self]:
         """The named parameters, and the rest. ``equinox.combine`` joins them again."""
@@ -127,12 +127,12 @@ class PSFModel(eqx.Module):
 
     def shared(self, *names: str) -> Self:
         """The model with one value of these parameters for all frames: their mean."""
-        by_frame = self._by_frame()
+        by_frame = self.by_frame()
         return self.replace(**{name: by_frame[name].mean(axis=0) for name in _known(names) if name in by_frame})
 
     def per_frame(self, *names: str) -> Self:
         """The model with a copy of these parameters for each frame."""
-        new = [name for name in _known(names) if name not in self._by_frame()]
+        new = [name for name in _known(names) if name not in self.by_frame()]
         return self.replace(**{name: jnp.stack([getattr(self, name)] * len(self.star_xy)) for name in new})
 
     def log_prior(self) -> Float[Array, ""]:
@@ -145,15 +145,15 @@ class PSFModel(eqx.Module):
 
     def lyot_fields(self) -> Array:
         """Each frame's field before the Lyot stop. It depends on ``opd_before``, ``drift`` and ``pointing`` alone."""
-        return jax.lax.map(lambda own: self.replace(**own).lyot_field(), self._by_frame())
+        return jax.lax.map(lambda own: self.replace(**own).lyot_field(), self.by_frame())
 
     def __call__(self, lyot_fields: Array | None = None) -> Float[Array, "frame y x"]:
         """The frames. Pass :meth:`lyot_fields` to skip the mask while nothing before it moves."""
-        return jax.lax.map(lambda each: self.replace(**each[0]).image(each[1]), (self._by_frame(), lyot_fields))
+        return jax.lax.map(lambda each: self.replace(**each[0]).image(each[1]), (self.by_frame(), lyot_fields))
 
     def single(self) -> Self:
         """The first frame's model without frame axes, which :meth:`image` and :meth:`lyot_field` need."""
-        return self.replace(**{name: value[0] for name, value in self._by_frame().items()})
+        return self.replace(**{name: value[0] for name, value in self.by_frame().items()})
 
     def lyot_field(self) -> LyotField:
         opd_m = OPD_UNIT_M * self.opd_before + DRIFT_UNIT_M * self.drift
@@ -178,7 +178,8 @@ class PSFModel(eqx.Module):
         slope_x, slope_y = (padded[1:-1, 2:] - padded[1:-1, :-2]) / 2, (padded[2:, 1:-1] - padded[:-2, 1:-1]) / 2
         return self.optics.lyot_stop - (size * shift_x - turn * y) * slope_x - (size * shift_y + turn * x) * slope_y
 
-    def _by_frame(self) -> dict[str, Array]:
+    def by_frame(self) -> dict[str, Array]:
+        """The fields that have a value for each frame."""
         leaves = {name: (getattr(self, name), axes) for name, axes in (_AXES | _FRAME_CONSTANTS).items()}
         return {name: value for name, (value, axes) in leaves.items() if np.ndim(value) > axes}
 

@@ -1,0 +1,89 @@
+"""The matched filter under a Gaussian nuisance, whose inverse covariance does the subtraction."""
+
+import functools
+
+import numpy as np
+from scipy import interpolate
+
+from diffhci.core.gaussian import StackNoise
+from diffhci.core.progress import track
+from diffhci.core.sky import offset_from_pixel
+from diffhci.core.spline import fill_from_nearest
+from diffhci.detection.field import Field
+from diffhci.detection.matched_filter import MatchedFilter
+from diffhci.detection.tuned import AbstractTuned
+
+_STEP_FWHM, _STEP_GROWTH = 0.4, 0.04  # of the lattice of throughputs: at the star, and per distance from it
+_CHUNK_VALUES = 2**23
+
+
+class NuisanceFilter(MatchedFilter):
+    """The filter for the first frames of ``noise``, given the others."""
+
+    def __init__(self, field: Field, noise: StackNoise) -> None:
+        self.noise = noise
+        super().__init__(
+            field, np.einsum("kkp->kp", noise.precision)[: len(field.frames)].reshape(field.frames.data.shape)
+        )
+
+    def stacked(self, cube: np.ndarray) -> np.ndarray:
+        return np.pad(np.reshape(cube, (len(cube), -1)), ((0, len(self.noise.scales) - len(cube)), (0, 0)))
+
+    def weigh(self, residual: np.ndarray) -> np.ndarray:
+        return self.noise.solve(self.stacked(residual))[: len(residual)].reshape(residual.shape)
+
+    def normal_equations(
+        self, offsets_mas: np.ndarray, residual: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        templates = self.templates(offsets_mas).astype(float)
+        weighted = np.array([self.weigh(template).ravel() for template in templates])
+        projected = np.zeros(len(templates)) if residual is None else weighted @ residual.ravel()
+        return weighted @ templates.reshape(len(templates), -1).T, projected
+
+    @functools.cached_property
+    def a(self) -> np.ndarray:
+        return self.kept * MatchedFilter(self.field, self.weights).a
+
+    @functools.cached_property
+    def kept(self) -> np.ndarray:
+        """The share of a planet's information that survives: exact on a lattice, with splines between."""
+        field = self.field
+        grid, reach = field.grid, field.grid.shape[0] // 2
+        knee = _STEP_FWHM * field.response.fwhm_mas / grid.pixel_scale_mas / _STEP_GROWTH
+        count = int(np.ceil(np.arcsinh(reach / knee) / _STEP_GROWTH))
+        nodes = knee * np.sinh(np.linspace(-1, 1, 2 * count + 1) * np.arcsinh(reach / knee))
+        offsets_mas = offset_from_pixel(np.stack(np.meshgrid(nodes, nodes), axis=-1), 0, grid.pixel_scale_mas)
+        inside = np.linalg.norm(offsets_mas, axis=-1) < 1.03 * field.outer_mas + field.response.fwhm_mas / 2
+        chunks = np.array_split(offsets_mas[inside], 1 + inside.sum() * field.frames.data.size // _CHUNK_VALUES)
+        weights, shares = self.weights.reshape(len(field.frames), -1).astype(np.float32), []
+        for chunk in track(chunks, "Marginalising"):
+            templates = field.bank_templates(chunk).reshape(len(chunk), *weights.shape)
+            unmixed = np.einsum("skp,skp,kp->s", templates, templates, weights)
+            shares.append(self.noise.information(templates) / np.maximum(unmixed, 1e-30))
+        lattice = np.full(inside.shape, np.nan)
+        lattice[inside] = np.log(np.maximum(np.concatenate(shares), 1e-3))
+        axis = np.arange(-reach, reach + 1)
+        return np.exp(interpolate.RectBivariateSpline(nodes, nodes, fill_from_nearest(lattice))(axis, axis))
+
+
+class Marginalised(AbstractTuned):
+    """Frames that are Gaussian about ``expected``. The fit of a source to them is linear in its flux, and unbiased."""
+
+    matched: NuisanceFilter
+
+    def __init__(self, field: Field, noise: StackNoise, expected: np.ndarray, data: np.ndarray) -> None:
+        self.matched, self._expected = NuisanceFilter(field, noise), expected
+        self.residual = self.subtract(data)
+
+    def subtract(self, data: np.ndarray) -> np.ndarray:
+        return self.matched.field.frames.good * (data - self._expected)
+
+    def cleaned(self) -> np.ndarray:
+        """What each pixel holds beyond the prediction of the modes and of the references."""
+        noise, count = self.matched.noise, len(self.residual)
+        precision = np.moveaxis(noise.precision[:count, :count], -1, 0)
+        weighted = self.matched.weigh(self.residual).reshape(count, -1)
+        return np.einsum("pkl,lp->kp", np.linalg.pinv(precision, hermitian=True), weighted).reshape(self.residual.shape)
+
+    def throughput(self, data: np.ndarray) -> np.ndarray:
+        return np.ones(self.matched.field.grid.shape)

@@ -1,0 +1,112 @@
+"""A way of removing starlight, set up for one set of pixels, and the fit of bright sources through it."""
+
+import abc
+from typing import Any
+
+import numpy as np
+
+from diffhci.core.errors import InputError
+from diffhci.core.radial import radial_scatter
+from diffhci.core.spline import filled_at
+from diffhci.detection import throughput as losses
+from diffhci.detection.candidates import TEMPLATE_ERROR
+from diffhci.detection.field import Field
+from diffhci.detection.matched_filter import MatchedFilter
+from diffhci.detection.method import Method
+from diffhci.detection.sources import Sources, fit_sources, peak_offset
+from diffhci.detection.weights import pixel_weights
+
+MAX_BRIGHT = 12
+_BRIGHT_SNR = 4.7
+
+
+class AbstractTuned(abc.ABC):
+    """``residual`` is that of the pixels it was set up for, and after :meth:`fit`, of the frames less the sources."""
+
+    matched: MatchedFilter
+    residual: np.ndarray
+
+    @abc.abstractmethod
+    def subtract(self, data: Any) -> Any:
+        """The residual frames of other pixels, with the same settings."""
+
+    @abc.abstractmethod
+    def throughput(self, data: np.ndarray) -> np.ndarray:
+        """The filter's ``b / a`` for a faint planet of unit flux in ``data``, at each position."""
+
+    @abc.abstractmethod
+    def cleaned(self) -> np.ndarray:
+        """The residual frames as they are shown."""
+
+    def at(self, plane: np.ndarray, offset_mas: np.ndarray) -> np.ndarray:
+        return filled_at(plane, self.matched.field.grid.pixel(offset_mas))
+
+    def scatter(self, snr: np.ndarray) -> np.ndarray:
+        """The local noise of a raw S/N map, by a median that bright sources cannot inflate."""
+        field = self.matched.field
+        return radial_scatter(snr, field.grid.separations_mas(), 1.5 * field.response.fwhm_mas)
+
+    def pattern(self, offset_mas: np.ndarray) -> np.ndarray:
+        """A source's S/N map, relative to its own S/N. The peak is at the source, and is one."""
+        snr = self.matched.snr(self.matched.field.planets(offset_mas[None], np.ones(1)))
+        return np.nan_to_num(snr / self.at(snr, offset_mas))
+
+    def doubt(self, sources: Sources, scatter: np.ndarray) -> np.ndarray:
+        """The S/N that errors in the sources' templates could leave at each position."""
+        snr = self.matched.snr(self.matched.field.planets(sources[:, 1:], sources[:, 0]))
+        return TEMPLATE_ERROR * np.abs(snr) / scatter
+
+    def fit(self, sources: Sources) -> tuple[Sources, bool]:
+        """Fit known sources, then add any other bright one, in turn. Also says whether the fit settled."""
+        field, converged = self.matched.field, True
+        while True:
+            if len(sources):
+                noise = self.at(self.scatter(self.matched.snr(self.residual)), sources[:, 1:])
+                sources, self.residual, converged = fit_sources(self.subtract, self.matched, sources, noise)
+            snr = self.matched.snr(self.residual)
+            scatter = self.scatter(snr)
+            standing_out = snr / scatter / np.hypot(1, self.doubt(sources, scatter))
+            for source in sources:
+                near = np.linalg.norm(field.grid.offsets_mas() - source[1:], axis=-1) < field.response.fwhm_mas
+                standing_out[near] = np.nan
+            if len(sources) == MAX_BRIGHT or not np.nanmax(standing_out) > _BRIGHT_SNR:
+                return sources, converged
+            # The brightest first: in the raw map a side lobe can never outshine its own source.
+            index = int(np.nanargmax(np.where(standing_out > 0.7 * _BRIGHT_SNR, snr, np.nan)))
+            offset_mas = peak_offset(snr, field, index)
+            flux = self.at(snr / np.sqrt(self.matched.a), offset_mas)
+            sources = np.vstack([sources, [flux, *offset_mas]])
+
+
+class TunedSubtraction(AbstractTuned):
+    """A method at the strength that sees deepest in ``data``, with the filter for its residuals.
+
+    Attributes:
+        probe_snr: The S/N of injected planets at each of the method's strengths.
+    """
+
+    def __init__(self, method: Method, field: Field, rng: np.random.Generator, data: np.ndarray) -> None:
+        def filter_at(strength: int) -> MatchedFilter:
+            residual = np.asarray(residuals(strength))
+            if not np.any(np.abs(residual) > 1e-6 * np.abs(data)):
+                raise InputError("Nothing is left after subtraction, not even noise. Is a frame its own reference?")
+            return MatchedFilter(field, pixel_weights(field, data, residual))
+
+        residuals, strengths = method(data), method.strengths
+        self.method, self.strength, self.probe_snr, self._rng = method, strengths[len(strengths) // 2], {}, rng
+        if len(strengths) > 1:
+            self.probe_snr = losses.track_probes(method, data, residuals, filter_at(self.strength), rng)
+            self.strength = max(self.probe_snr, key=self.probe_snr.__getitem__)
+        self.residual = np.asarray(residuals(self.strength))
+        self.matched = filter_at(self.strength)
+
+    def subtract(self, data: Any) -> Any:
+        return self.method(data)(self.strength)
+
+    def throughput(self, data: np.ndarray) -> np.ndarray:
+        if self.method.smooth:
+            return losses.linear_throughput(self.subtract, data, self.matched)
+        return losses.injected_throughput(self.subtract, data, self.residual, self.matched, self._rng)
+
+    def cleaned(self) -> np.ndarray:
+        return self.residual

@@ -1,0 +1,163 @@
+"""The non-linear fit of the optical model, to all reference frames at once."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from diffhci.core.errors import InputError
+from diffhci.core.frames import Frames
+from diffhci.flip.lbfgs import minimise
+from diffhci.optics.instrument import Instrument
+from diffhci.scene.psf_model import DRIFT_UNIT_M, OPD_UNIT_M, PSFModel, render
+from diffhci.scene.screens import screen, segment_modes
+
+STEPS = 100
+_STATIC_COSINES, _DRIFT_COSINES = 48, 17
+_MODEL_ERROR = 0.02  # of the data: what the optics cannot follow, and should not try to
+_TAIL_DOF = 4
+_PROBES = 8
+
+# The rms of each part, in nm or in the units of PSFModel.
+_STAR = {"pointing": 1.0, "position": 1.0, "flux": 1.0, "colour": 1.0, "background": 1.0}
+_DRIFT = {"drift_smooth": 3.0, "drift_segments": 2.0}
+_INSTRUMENT = {
+    "before_smooth": 20.0, "before_segments": 10.0, "after_smooth": 30.0,
+    "pixel_response": 1.0, "lyot_alignment": 1.0, "blur": 1.0,
+}  # fmt: skip
+
+
+@dataclasses.dataclass(frozen=True)
+class CalibratedModel:
+    """The model of each reference frame, and those frames. ``reference`` is None for a model fitted elsewhere."""
+
+    model: PSFModel
+    reference: Frames | None = None
+
+
+def calibrate_model(reference: Frames, spectrum: Any = None, steps: int = STEPS) -> PSFModel:
+    """The wavefronts, Lyot stop, blur and pixel response that all frames share, and each frame's star and drift."""
+    start = PSFModel.from_frames(reference, spectrum)
+    return _fit(start, reference, _INSTRUMENT | _DRIFT | _STAR, steps, "Calibrating")
+
+
+def fit_stars(calibration: PSFModel, frames: Frames, spectrum: Any = None) -> PSFModel:
+    """The calibrated instrument, with the star's pointing, position, flux and colour fitted in each of ``frames``."""
+    start = calibration.matched_to(frames, spectrum)
+    fits = [_fit(start[k], frames[k], _STAR, 60, "Fitting the star") for k in range(len(frames))]
+    return start.replace(**{name: _joined([getattr(fit, name) for fit in fits]) for name in _STAR})
+
+
+def starlight(model: PSFModel) -> np.ndarray:
+    """The frames, rendered one at a time so that stacks of any length share one compiled function."""
+    return np.concatenate([render(model[k]) for k in range(len(model.star_xy))]).astype(float)
+
+
+def misfits(model: PSFModel, frames: Frames) -> np.ndarray:
+    """The share of each frame's light that the model gets wrong."""
+    return np.sum(frames.good * np.abs(frames.data - starlight(model)), axis=(1, 2)) / np.abs(frames.data).sum(
+        axis=(1, 2)
+    )
+
+
+def _joined(parts: list[Any]) -> Array:
+    return jax.device_put(np.concatenate(parts))
+
+
+def _fit(start: PSFModel, frames: Frames, priors: Mapping[str, float], steps: int, name: str) -> PSFModel:
+    """Maximise a Student likelihood times Gaussian priors. A part that ``priors`` lacks is held."""
+    if not np.all(np.asarray(start.star_counts) > 0):
+        frame = int(np.argmin(np.nan_to_num(start.star_counts)))
+        raise InputError(f"Frame {frame} (from 0) shows no starlight where the optical model has it.")
+    models = [start[k] for k in range(len(frames))]
+    segments = np.concatenate(segment_modes(Instrument.load(frames.instrument).segments(len(start.optics.axis_m))))
+    widths = {part: np.float32(priors.get(part, 0)) for part in _INSTRUMENT | _DRIFT | _STAR}
+    fixed = jax.device_put((segments, widths))
+    shared, own = (sum(map(math.prod, shapes.values())) for shapes in _shapes(start, len(segments)))
+    sigma = np.hypot(_error_scale(frames, start) * frames.sigma, _MODEL_ERROR * frames.data).astype(np.float32)
+
+    def part_of(point: np.ndarray, k: int) -> np.ndarray:
+        return np.concatenate([point[:shared], point[shared + k * own :][:own]])
+
+    def misfit(point: np.ndarray, data: np.ndarray) -> tuple[float, np.ndarray]:
+        total, gradient = 0.0, np.zeros_like(point)
+        for k, model in enumerate(models):
+            value, slope = jax.device_get(_frame_misfit(part_of(point, k), model, *fixed, data[k], sigma[k]))
+            total += float(value)
+            gradient[:shared] += slope[:shared]
+            gradient[shared + k * own :][:own] = slope[shared:]
+        return total, gradient
+
+    # The gradient's variance under noise is the Fisher information. Its fourth root is the scaling that
+    # converges fastest: the square root overlooks how strongly the parameters are correlated.
+    rng, zero, images = np.random.default_rng(0), np.zeros(shared + len(frames) * own, np.float32), starlight(start)
+    noisy = (images + np.where(frames.good, sigma, 0) * rng.choice([-1, 1], images.shape) for _ in range(_PROBES))
+    unit = (1 + np.mean([misfit(zero, data.astype(np.float32))[1] ** 2 for data in noisy], axis=0)) ** -0.25
+
+    def loss(scaled: np.ndarray) -> tuple[float, np.ndarray]:
+        point = unit * scaled
+        value, gradient = misfit(point, frames.data)
+        return value + float(point @ point) / 2, unit * (gradient + point)
+
+    point = unit * minimise(loss, zero.size, steps, 0.3 * len(frames), name).point
+    fits = [_moved_jit(part_of(point, k), model, *fixed) for k, model in enumerate(models)]
+    return fits[0].replace(**{name: _joined([getattr(fit, name) for fit in fits]) for name in fits[0].by_frame()})
+
+
+def _error_scale(frames: Frames, model: PSFModel) -> np.ndarray:
+    """The noise over the stated errors, in each frame's fainter half. It is far from one if a file had none."""
+    ratios = []
+    for k, image in enumerate(starlight(model)):
+        residual = np.where(frames.good[k] & (image < np.median(image)), frames.data[k] - image, np.nan)
+        ratios.append(np.nanmedian(np.abs(np.diff(residual / frames.sigma[k]))) / 0.954)  # of a Gaussian difference
+    return np.maximum(np.nan_to_num(ratios, nan=1.0), 1e-6)[:, None, None]
+
+
+def with_measured_errors(frames: Frames, model: PSFModel) -> Frames:
+    """The frames with errors of the size of their noise."""
+    return frames.replace(sigma=(_error_scale(frames, model) * frames.sigma).astype(np.float32))
+
+
+def _shapes(model: PSFModel, segments: int) -> tuple[dict[str, tuple[int, ...]], dict[str, tuple[int, ...]]]:
+    static, drift = (_STATIC_COSINES,) * 2, (_DRIFT_COSINES,) * 2
+    shared = [static, (segments,), static, model.optics.detector.shape, (3,), (2,)]
+    own = [drift, (segments,), (1, 2), (1, 2), (1,), (1,), (1,)]
+    return dict(zip(_INSTRUMENT, shared, strict=True)), dict(zip(_DRIFT | _STAR, own, strict=True))
+
+
+def _moved(point: Array, model: PSFModel, segments: Array, widths: dict[str, Array]) -> PSFModel:
+    """One frame's model, moved by parameters whose priors are standard normal."""
+    shared, own = _shapes(model, len(segments))
+    pieces = jnp.split(point, np.cumsum([math.prod(shape) for shape in (shared | own).values()])[:-1])
+    parts = {
+        n: widths[n] * piece.reshape(shape) for (n, shape), piece in zip((shared | own).items(), pieces, strict=True)
+    }
+
+    def wavefront_m(plane: str) -> Array:
+        smooth = screen(parts.pop(f"{plane}_smooth"), len(model.optics.axis_m))
+        return 1e-9 * (
+            smooth if plane == "after" else smooth + jnp.tensordot(parts.pop(f"{plane}_segments"), segments, 1)
+        )
+
+    parts["opd_before"] = wavefront_m("before") / OPD_UNIT_M
+    parts["opd_after"] = model.optics.cut(wavefront_m("after")) / OPD_UNIT_M
+    parts["drift"] = wavefront_m("drift") / DRIFT_UNIT_M
+    return model.replace(**{name: getattr(model, name) + change for name, change in parts.items()})
+
+
+_moved_jit = eqx.filter_jit(_moved)
+
+
+@eqx.filter_jit
+@eqx.filter_value_and_grad
+def _frame_misfit(
+    point: Array, model: PSFModel, segments: Array, widths: dict[str, Array], data: Array, sigma: Array
+) -> Array:
+    whitened = (_moved(point, model, segments, widths).single().image() - data) / sigma
+    return (_TAIL_DOF + 1) / 2 * jnp.sum(jnp.log1p(whitened**2 / _TAIL_DOF))

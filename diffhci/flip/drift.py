@@ -1,0 +1,41 @@
+"""The wavefront's change since the reference star was observed."""
+
+import dataclasses
+from typing import Self
+
+import numpy as np
+from jaxtyping import Float
+
+from diffhci.optics.coronagraph import Coronagraph
+
+
+@dataclasses.dataclass(frozen=True)
+class Drift:
+    """Posterior mean and standard deviation in each science frame, on the pupil with the detector's axes.
+
+    Both are NaN off the pupil. Piston and tilt are removed, as the image cannot tell them from the star's position.
+    The Lyot stop hides much of the pupil: there the mean falls to zero, and the error rises to the drift's own size.
+    """
+
+    mean_nm: Float[np.ndarray, "frame y x"]
+    sigma_nm: Float[np.ndarray, "frame y x"]
+    width_m: float
+
+    @classmethod
+    def of(cls, mean_nm: np.ndarray, deviations_nm: np.ndarray, optics: Coronagraph) -> Self:
+        """``deviations_nm`` are draws about the mean, along a first axis."""
+        pupil, axis_m = np.asarray(optics.pupil), np.asarray(optics.axis_m, float)
+        lit = pupil > pupil.max() / 2
+        plane = np.linalg.qr(np.stack([np.ones(lit.sum()), *np.nonzero(lit)], axis=1))[0]
+
+        def flattened(maps: np.ndarray) -> np.ndarray:
+            return maps[..., lit] - maps[..., lit] @ plane @ plane.T
+
+        mean, sigma = np.full((2, *mean_nm.shape), np.nan)
+        mean[:, lit], sigma[:, lit] = flattened(mean_nm), np.sqrt(np.mean(flattened(deviations_nm) ** 2, axis=0))
+        return cls(mean, sigma, len(axis_m) * (axis_m[1] - axis_m[0]))
+
+    @property
+    def rms_nm(self) -> np.ndarray:
+        """Of each frame's drift, with the part that the data leave open."""
+        return np.sqrt(np.nanmean(self.mean_nm**2 + self.sigma_nm**2, axis=(1, 2)))

@@ -1,0 +1,146 @@
+"""The sizes of the nuisance's parts, chosen by maximising the marginal likelihood of the frames."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+
+import numpy as np
+from scipy import ndimage
+
+from diffhci.core.frames import Frames
+from diffhci.core.gaussian import StackNoise, pixel_precision
+
+_UPDATES_PER_ROUND = 2
+_POOLING_DOF = 4.0  # how strongly a frame's scale is drawn to that of all frames
+_START_DOF = 10.0  # and a noise term to its starting value
+_MIN_SCALE = 0.02
+_DRAWS = 16
+_OUTLIER_SIGMA = 3.0
+_UNKNOWN_STATIC = 10.0  # times the starlight: wide enough to leave each pixel's static value free
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """Modes that share a scale in each frame. ``start`` is that scale, and is zero for frames that lack them."""
+
+    images: np.ndarray
+    start: np.ndarray
+    learned: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class _Term:
+    """Noise that is independent between pixels: ``size * image``, with one deviate for all of ``frames``."""
+
+    image: np.ndarray
+    frames: np.ndarray
+    start: float
+
+
+class Nuisance:
+    """The Gaussian model of a stack of residuals, science frames first, and the fit of its scales.
+
+    Each pixel has a static value that all frames share. On top of it each frame has read noise, photon noise
+    and a pattern in proportion to the starlight, and the science frames share one more such pattern, which
+    is large when the references fell on other pixels. Updates are MacKay's (1992, Neural Comput. 4, 415).
+    """
+
+    def __init__(self, residuals: Frames, n_science: int, starlight: np.ndarray, fwhm_px: float) -> None:
+        count, light = len(residuals), starlight.ravel()
+        self._shape, self._good, self._rng = (
+            residuals.shape,
+            residuals.good.reshape(count, -1),
+            np.random.default_rng(0),
+        )
+        self._share = math.exp(-4 * math.log(2) / fwhm_px**2)
+        self._terms: list[_Term] = []
+        floors = []
+        for alone, sigma, good in zip(np.eye(count), residuals.sigma.reshape(count, -1), self._good, strict=True):
+            sigma = np.where(good, sigma, 0).astype(float)
+            floors.append(0.9 * np.median(sigma[good & (light <= np.median(light[good]))]))
+            read = np.minimum(sigma, floors[-1])
+            photon = np.sqrt(sigma**2 - read**2)
+            if np.median(sigma[good & (light >= np.quantile(light[good], 0.99))]) < 1.2 * floors[-1]:
+                photon = floors[-1] * np.sqrt(light / np.quantile(light, 0.8))  # the file had no errors to go by
+            self._terms += [_Term(read, alone, 1.0), _Term(photon, alone, 1.0), _Term(light, alone, 0.003)]
+        self._terms.append(_Term(light, np.arange(count) < n_science, 0.003))
+        self._static = _Term(light + np.median(light) + 10 * max(floors), np.ones(count), _UNKNOWN_STATIC)
+        self._sizes = np.array([term.start for term in self._terms])
+        self._outliers = np.zeros(self._good.shape)
+        self.scales: dict[str, np.ndarray] = {}
+
+    @property
+    def pattern_change(self) -> float:
+        """The share of the starlight by which the pixel pattern differs between the science and the other frames."""
+        return float(np.sqrt(self._sizes[-1] ** 2 + self._sizes[2] ** 2 + self._sizes[-2] ** 2))
+
+    def covariance(self) -> np.ndarray:
+        """Of each pixel between frames, without the modes."""
+        total = self._outliers * np.eye(len(self._good))[..., None]
+        for term, size in zip([*self._terms, self._static], [*self._sizes, _UNKNOWN_STATIC], strict=True):
+            total[np.ix_(term.frames > 0, term.frames > 0)] += (size * term.image) ** 2
+        return total
+
+    def model(self, groups: Mapping[str, Group], frames: slice = slice(None)) -> StackNoise:
+        """The noise of some of the frames, at the present scales."""
+        self.scales = {name: self.scales.get(name, group.start) for name, group in groups.items()}
+        modes = np.concatenate([group.images for group in groups.values()]).reshape(-1, self._good.shape[1])
+        precision = pixel_precision(self.covariance()[frames, frames], self._good[frames])
+        return StackNoise(modes, precision, self._by_mode(groups)[frames])
+
+    def fit(self, data: np.ndarray, groups: Mapping[str, Group], rounds: int) -> StackNoise:
+        """Go on from the present scales. Each round updates the modes' scales, and then the pixels' noise."""
+        noise = self.model(groups)
+        for _ in range(rounds):
+            for update in range(_UPDATES_PER_ROUND):
+                noise = noise.rescaled(self._by_mode(groups)) if update else noise
+                self._update_scales(noise, data, groups)
+            self._update_pixels(noise, data)
+            noise = self.model(groups)
+        return noise
+
+    def _by_mode(self, groups: Mapping[str, Group]) -> np.ndarray:
+        counts = [len(group.images) for group in groups.values()]
+        return np.repeat([self.scales[name] for name in groups], counts, axis=0).T.astype(float)
+
+    def _update_scales(self, noise: StackNoise, data: np.ndarray, groups: Mapping[str, Group]) -> None:
+        amounts, determined = by_group(noise.amounts(data), groups), by_group(noise.determined(), groups)
+        for name, group in groups.items():
+            if group.learned:
+                held = group.start > 0
+                power, dof = np.sum(amounts[name][held] ** 2, axis=1), np.sum(determined[name][held], axis=1) + 1e-9
+                pooled = np.exp(np.average(np.log(power / dof + 1e-12), weights=dof))
+                self.scales[name] = np.zeros(held.size)
+                self.scales[name][held] = np.maximum(
+                    np.sqrt((power + _POOLING_DOF * pooled) / (dof + _POOLING_DOF)), _MIN_SCALE
+                )
+
+    def _update_pixels(self, noise: StackNoise, data: np.ndarray) -> None:
+        weighted, own = noise.solve(data), np.einsum("kkp->kp", noise.precision)
+        draws = noise.weigh(noise.scatter(self._rng, _DRAWS) @ noise.modes)
+        clipped = np.clip(weighted, -5 * np.sqrt(own), 5 * np.sqrt(own))
+        for k, term in enumerate(self._terms):
+            members, variance = term.frames * 1.0, (self._sizes[k] * term.image) ** 2
+            precision = members @ (members @ noise.precision) - np.mean((members @ draws) ** 2, axis=0)
+            power = self._sizes[k] ** 2 * variance @ (members @ clipped) ** 2
+            self._sizes[k] = np.sqrt((power + _START_DOF * term.start**2) / (max(variance @ precision, 0) + _START_DOF))
+
+        # How far each pixel is from what the other frames predict, had it not been distrusted already.
+        own = np.where(self._good, own, 1)
+        variance = np.maximum(1 / own - self._outliers, 1e-30)
+        deviation = weighted / own / np.sqrt(variance)
+        excess = np.maximum(self._sharp(deviation) ** 2 - _OUTLIER_SIGMA**2, 0)
+        self._outliers = np.where(np.arange(len(own))[:, None] == np.argmax(excess, axis=0), variance * excess, 0)
+
+    def _sharp(self, deviation: np.ndarray) -> np.ndarray:
+        """The part of each pixel's size that its neighbours would not allow a source."""
+        images = deviation.reshape(-1, *self._shape)
+        sides = [np.sign(images) * ndimage.correlate1d(images, [0.5, 0, 0.5], axis) for axis in (1, 2)]
+        allowed = np.maximum(np.minimum(*sides), 0) / (0.8 * self._share)
+        return np.maximum(np.abs(images) - allowed, 0).reshape(deviation.shape)
+
+
+def by_group(values: np.ndarray, groups: Mapping[str, Group]) -> dict[str, np.ndarray]:
+    """An array ``[..., mode]``, split into its groups."""
+    edges = np.cumsum([len(group.images) for group in groups.values()])[:-1]
+    return dict(zip(groups, np.split(values, edges, axis=-1), strict=True))

@@ -1,0 +1,110 @@
+"""``calibrate``: the optical model fitted to reference stars, and kept for other targets."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+from matplotlib.figure import Figure
+
+from diffhci.core.errors import InputError
+from diffhci.core.frames import Frames
+from diffhci.flip.calibration import CalibratedModel, calibrate_model, starlight
+from diffhci.io.calibration import CALIBRATION, read_calibration, write_calibration
+from diffhci.io.exposure import expand
+from diffhci.io.folder import PathLike, check_destination
+from diffhci.io.frames import FrameOptions, read_frames
+from diffhci.io.star import Star
+from diffhci.pipeline.flip_methods import check_calibration
+from diffhci.pipeline.inputs import check_count, check_positive, host_star, numbers
+from diffhci.pipeline.result import AbstractResult, Record
+from diffhci.report import page, wavefront_figures
+from diffhci.scene.nominal import optics_for
+from diffhci.scene.psf_model import PSFModel
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Calibration(AbstractResult):
+    """The fitted model of each reference frame, and those frames. Pass it to ``reduce`` as ``calibration``."""
+
+    model: PSFModel
+    reference: Frames
+    record: Record
+
+    def headline(self) -> str:
+        count = len(self.reference)
+        return (
+            f"Calibrated {self.reference.band} on {count} reference frame{'s' * (count > 1)}. "
+            f"The model misses at most {self.record.diagnostics['reference_misfit']:.1%} of a frame's light."
+        )
+
+    def plot(self) -> Figure:
+        """The first frame, what the model leaves of it, and the changes to both wavefronts."""
+        return wavefront_figures.calibration_figure(self.reference[0], starlight(self.model[0])[0], self.model)
+
+    def sections(self) -> list[page.Section]:
+        caption = "The wavefronts reproduce the images, but other wavefronts would too: they are not a measurement."
+        return [
+            page.Section(
+                "Calibration", [page.picture(self.plot(), caption), page.facts(self.record.summary()["diagnostics"])]
+            )
+        ]
+
+    def write_files(self, folder: Path) -> None:
+        write_calibration(self.model, self.reference, folder / CALIBRATION)
+
+
+def calibrate(
+    reference: Any,
+    *,
+    opd: PathLike | None = None,
+    background: Any = None,
+    star: Star | None = None,
+    teff_k: float | None = None,
+    spectrum: Any = None,
+    star_xy: Sequence[float] | None = None,
+    instrument: str | None = None,
+    filter: str | None = None,
+    radius_mas: float | None = None,
+    seed: int = 0,
+    out: PathLike | None = None,
+    overwrite: bool = False,
+) -> Calibration:
+    """Fit the optics and the pixel response to all reference frames at once, with each one's star and drift.
+
+    The options are those of :func:`reduce`. A temperature or spectrum is where each frame's colour starts from.
+    """
+    check_destination(out, overwrite=overwrite)
+    check_positive(radius_mas=radius_mas)
+    check_count(0, seed=seed)
+    if star_xy is not None:
+        numbers(star_xy, "star_xy", [2], "the star's x and y")
+    items, star, record = expand(reference), host_star(star, teff_k, None, spectrum), Record("calibrate", seed)
+    record.add_inputs([*items, opd, instrument, spectrum, *expand([] if background is None else background)])
+    options = FrameOptions(None, None, star_xy, None, instrument, filter, radius_mas, opd, background)
+    with jax.enable_x64(False):
+        with record.timed("read"):
+            frames = read_frames(items, [], options, of_references=True)[0]
+        with record.timed("fit"):
+            model = calibrate_model(frames, star.relative_f_nu(optics_for(frames).wavelengths_m))
+        check_calibration(CalibratedModel(model, frames), record)
+    record.settings = {"instrument": frames.instrument, "band": frames.band, "reference_frames": len(frames)}
+    result = Calibration(model, frames, record)
+    if out is not None:
+        result.save(out, overwrite=overwrite)
+    return result
+
+
+def calibrated_model(calibration: Any, record: Record) -> CalibratedModel | None:
+    """From any of the forms that ``reduce`` takes."""
+    if calibration is None or isinstance(calibration, CalibratedModel):
+        return calibration
+    if isinstance(calibration, PSFModel):
+        return CalibratedModel(calibration)
+    if isinstance(calibration, Calibration):
+        return CalibratedModel(calibration.model, calibration.reference)
+    if not isinstance(calibration, str | Path):
+        raise InputError(f"calibration must be a folder, a PSFModel or the result of calibrate, not {calibration!r}.")
+    record.add_inputs([calibration, Path(calibration) / CALIBRATION])
+    return read_calibration(calibration)

@@ -1,0 +1,145 @@
+"""Both forms of FLIP as methods of ``reduce``, with the checks on how well they fit."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from diffhci.core.errors import InputError
+from diffhci.core.frames import Frames
+from diffhci.flip import paper
+from diffhci.flip.calibration import CalibratedModel, calibrate_model, fit_stars, misfits
+from diffhci.flip.drift import Drift
+from diffhci.flip.marginal import Flip
+from diffhci.flip.recipe import PAPER_RECIPE, Recipe
+from diffhci.pipeline.prepared import MethodInputs, Prepared, subtraction
+from diffhci.pipeline.result import Record
+from diffhci.scene.nominal import optics_for
+from diffhci.scene.psf_model import OPD_UNIT_M, PSFModel
+
+_POOR_FIT = 0.25
+_STAR_MISPLACED_PX = 0.25
+_PATTERN_CHANGED = 0.02
+
+
+def flip(inputs: MethodInputs) -> Prepared:
+    science, reference, record = inputs.science, inputs.reference, inputs.record
+    calibration = _checked_calibration(inputs, "flip")
+    if calibration is None:
+        assert reference is not None
+        calibration = CalibratedModel(calibrate_model(reference), reference)
+    elif reference is not None:
+        calibration = CalibratedModel(fit_stars(calibration.model, reference), reference)
+    check_calibration(calibration, record)
+    method = Flip(
+        science, calibration, inputs.response, inputs.star.relative_f_nu(calibration.model.optics.wavelengths_m)
+    )
+    _check_star(np.asarray(method.model.position), record)
+    record.diagnostics["science_misfit"] = missed = misfits(method.model, method.field.frames)
+    if not missed.max() < _POOR_FIT:
+        record.warn(
+            f"The calibrated optics miss {missed.max():.0%} of the light in science frame {missed.argmax()} (from 0). "
+            "Is that star faint, saturated, double or far off the mask, or is there a bright disc or background?"
+        )
+    if calibration.reference is not None:
+        aside = sorted(set(range(len(calibration.reference))) - set(np.concatenate(method.groups).tolist()))
+        record.diagnostics |= {"references_set_aside": aside, "reference_shifts_px": method.shifts_px}
+        if aside:
+            record.warn(
+                f"Reference frames {aside} (from 0) were set aside: they match the science frames far worse than "
+                "the others. They may show a disc or a companion, or date from another state of the instrument."
+            )
+
+    def finish(_: Any) -> Drift:
+        fit = method.fit
+        record.diagnostics |= {
+            "drift_rms_nm": fit.drift.rms_nm,
+            "pixel_pattern_change": fit.pattern_change,
+            "linearisations": fit.linearisations,
+            "reference_sources_px": fit.companions_px,
+            "nuisance_scales": {name: scales.round(2) for name, scales in fit.scales.items()},
+        }
+        if not fit.settled:
+            record.warn(
+                f"The fit of the drift, about {fit.drift.rms_nm.max():.0f} nm, did not settle. The errors allow for "
+                "that, but a reference closer in time, or a wavefront measured near the date (--opd), would go deeper."
+            )
+        if fit.pattern_change > _PATTERN_CHANGED:
+            record.warn(
+                f"Single pixels differ by {fit.pattern_change:.0%} of the starlight between science and reference "
+                "frames, which limits the depth. The stars may lie on other pixels, or have been resampled differently."
+            )
+        if len(fit.companions_px):
+            record.warn(
+                f"The references have light of their own at {len(fit.companions_px)} places, the first at pixel offset "
+                f"{fit.companions_px[0].round(1).tolist()} from the star. It was fitted, which costs depth there."
+            )
+        return fit.drift
+
+    return Prepared(method.field, method, finish)
+
+
+def flip_paper(inputs: MethodInputs) -> Prepared:
+    science, record = inputs.science, inputs.record
+    recipe, calibration = Recipe.load(Path(inputs.recipe or PAPER_RECIPE)), _checked_calibration(inputs, "flip-paper")
+    if calibration is None:
+        assert inputs.reference is not None
+        record.diagnostics["reference_frame_used"] = chosen = paper.closest_reference(science, inputs.reference)
+        calibration = CalibratedModel(paper.calibrate(inputs.reference[chosen], recipe), inputs.reference[chosen])
+    check_calibration(calibration, record)
+    method = paper.PaperFlip(science, calibration.model, recipe)
+    _check_star(method.star_offsets_px, record)
+    return subtraction(method, science, inputs)
+
+
+def check_calibration(calibration: CalibratedModel, record: Record) -> None:
+    """Record how far the wavefronts moved and how well the references are matched."""
+    model = calibration.model.shared("opd_before", "opd_after")
+    planes = {"before": (model.opd_before, model.optics.pupil), "after": (model.opd_after, model.optics.lyot_stop)}
+    record.diagnostics["opd_change_rms_nm"] = {
+        plane: 1e9 * OPD_UNIT_M * np.std(np.asarray(opd)[np.asarray(lit) > 0]) for plane, (opd, lit) in planes.items()
+    }
+    if calibration.reference is not None:
+        missed = misfits(calibration.model, calibration.reference)
+        record.diagnostics["reference_misfit"] = missed.max()
+        if not missed.max() < _POOR_FIT:
+            record.warn(
+                f"The model misses {missed.max():.0%} of the light in reference frame {missed.argmax()} (from 0). "
+                "Is that star very faint, or double? Are the mask and the filter right?"
+            )
+
+
+def _checked_calibration(inputs: MethodInputs, method: str) -> CalibratedModel | None:
+    calibration = inputs.calibration
+    if calibration is None:
+        if inputs.reference is None:
+            raise InputError(f"{method} calibrates on a reference star. Give --reference or --calibration.")
+        optics_for(inputs.science)
+        return None
+    if not _same_optics(calibration.model, inputs.science):
+        raise InputError("The calibration was made for another mask, filter or frame size than the science frames'.")
+    values = (np.asarray(value) for value in calibration.model.by_frame().values())
+    if not all(
+        np.isfinite(v).all()
+        for v in (*values, calibration.model.opd_before, calibration.model.opd_after, calibration.model.gain)
+    ):
+        raise InputError("The calibration holds NaNs or infinities: its fit diverged. Lower its learning rate.")
+    return calibration
+
+
+def _same_optics(model: PSFModel, science: Frames) -> bool:
+    theirs, ours = model.optics, optics_for(science)
+    return (
+        (theirs.detector.shape, theirs.pupil.shape, theirs.lyot_box) == (science.shape, ours.pupil.shape, ours.lyot_box)
+        and np.array_equal(theirs.wavelengths_m, ours.wavelengths_m)
+        and theirs.mask == ours.mask
+    )
+
+
+def _check_star(offsets_px: np.ndarray, record: Record) -> None:
+    record.diagnostics["fitted_star_offset_px"] = offsets_px
+    if np.abs(offsets_px).max() > _STAR_MISPLACED_PX:
+        x, y = offsets_px[np.abs(offsets_px).max(axis=1).argmax()]
+        record.warn(
+            f"The star fits ({x:+.2f}, {y:+.2f}) pixels from its stated place, from which positions are measured."
+        )
