@@ -66,12 +66,13 @@ def _mean(exposure: Exposure) -> Frames:
 
 def _combined(dithers: Sequence[Exposure]) -> Frames:
     """A weighted mean. A source adds light to one dither only, so values far above the lowest are left out."""
-    stack = Frames.concatenate([_mean(exposure) for exposure in dithers])
-    levels = np.array([_level(frame, 0.5) for frame in stack])[:, None, None]
+    means = [_mean(exposure) for exposure in dithers]
+    stack = Frames.concatenate(means)
+    levels = np.array([_level(frame, 0.5) for frame in means])[:, None, None]
     excess = np.where(stack.good, stack.data - levels, np.inf)
     with np.errstate(invalid="ignore"):  # pixels that are never good
         used = stack.good & (excess - excess.min(axis=0) < CLIP_SIGMA * math.sqrt(2) * stack.sigma)
-    weights = used / np.array([_noise(frame) for frame in stack])[:, None, None] ** 2
+    weights = used / np.array([_noise(frame) for frame in means])[:, None, None] ** 2
     weights /= np.where(used.any(axis=0), weights.sum(axis=0), np.nan)
     data = levels.mean() + np.sum(weights * (stack.data - levels), axis=0, keepdims=True)
     sigma = np.linalg.norm(weights * np.where(used, stack.sigma, 0), axis=0)
