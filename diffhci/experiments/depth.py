@@ -29,7 +29,7 @@ def depth(fluxes: Any, axis: Any = -1) -> np.ndarray:
         return SIGMAS * np.sqrt(np.sum(np.where(seen, fluxes, 0) ** 2, axis) / np.sum(seen, axis))
 
 
-def corrected(raw_depth: np.ndarray, throughput: np.ndarray) -> np.ndarray:
+def corrected(raw_depth: np.ndarray, throughput: np.ndarray | float) -> np.ndarray:
     """Where next to nothing of a planet survives, or a fit has failed, the depth is infinite."""
     return np.where(throughput > MIN_THROUGHPUT, raw_depth / np.fmax(throughput, MIN_THROUGHPUT), np.inf)
 

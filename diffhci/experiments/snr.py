@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from scipy import ndimage
 
@@ -46,7 +47,8 @@ def snr_map(residual: Frames, *, annulus_mas: float = 200.0) -> SnrMap:
     scale_mas, middle = min(checked_frames(residual, "residual").pixel_scale_mas), np.array(residual.shape[::-1]) // 2
     with jax.enable_x64(False):
         response = optical_response(residual)
-        clear = np.asarray(response.image(middle, middle - _CLEAR_OF_MASK_FWHM * response.fwhm_mas / scale_mas))
+        star_xy = middle - _CLEAR_OF_MASK_FWHM * response.fwhm_mas / scale_mas
+        clear = np.asarray(response.image(jnp.asarray(middle), jnp.asarray(star_xy)))
     core = clear[tuple(slice(k - _CORE_HALF_WIDTH_PX, k + _CORE_HALF_WIDTH_PX + 1) for k in middle[::-1])]
     grid = SkyGrid.centred(middle.min() * scale_mas, scale_mas)
     sep_mas, total = grid.separations_mas(), np.zeros(grid.shape)

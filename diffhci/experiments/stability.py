@@ -54,7 +54,7 @@ def stability_limit(
             frames = Frames.concatenate([_ideal_frame(telescope, shot) for shot in shots])
             rows = frames.cropped(field.star_xy[0], observation.half_width_px).data.reshape(len(shots), -1)
             results.append(klip_depth(rows[:count], rows[count:], templates))
-    depths, throughputs = np.moveaxis(results, 1, 0)
+    depths, throughputs = np.array(results).swapaxes(0, 1)
     low, median, high = np.quantile(
         depths, _BAND, axis=0, method="median_unbiased" if np.isfinite(depths).all() else "nearest"
     )

@@ -87,8 +87,13 @@ def reference_age(
     for plan in plans:
         results = [simulate(plan, seed=seed + draw).reduce(method) for draw in range(draws)]
         depths.append(depth(np.hstack([_ring_fluxes(result, rings) for result in results])))
-    columns = {"age_days": [[age] for age in ages_days], "drift_nm": [[plan.ageing_nm()] for plan in plans]}
-    columns |= {"sep_mas": rings.sep_mas, "depth_jy": depths, "floor_jy": floor}
+    columns = {
+        "age_days": [[age] for age in ages_days],
+        "drift_nm": [[plan.ageing_nm()] for plan in plans],
+        "sep_mas": rings.sep_mas,
+        "depth_jy": depths,
+        "floor_jy": floor,
+    }
     meta = {"band": observation.filter, "method": results[0].record.settings["method"], "draws": draws}
     return depth_table(columns, observation.star_jy, **meta)
 

@@ -237,7 +237,7 @@ def inject(frames: Frames, sources: Source | Sequence[Source], *, psf: Any = Non
             else MeasuredResponse.from_psf(read_psf(psf), frames.shape, frames.pixel_scale_mas[0])
         )
         for offsets_mas, flux in placed:
-            light += flux * np.asarray(_source_frames(response, frames, offsets_mas))
+            light += flux * np.asarray(_source_frames(response, frames, jax.device_put(offsets_mas)))
     return frames.replace(data=frames.data + frames.good * light)
 
 

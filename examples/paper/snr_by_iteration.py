@@ -1,4 +1,4 @@
-"""Injected planets gain S/N as the fit removes speckles, and lose it as the fit absorbs them."""
+"""Injected planets gain S/N as the fit removes speckles, until it absorbs them as fast."""
 
 import diffhci as dh
 from diffhci import experiments
