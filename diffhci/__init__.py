@@ -10,6 +10,7 @@ _HOMES = {
     "FixedSource": "orbits.planet",
     "Frames": "core.frames",
     "InputError": "core.errors",
+    "Instrument": "optics.instrument",
     "LikelihoodMap": "core.likelihood_map",
     "Orbit": "orbits.orbit",
     "PSFModel": "scene.psf_model",

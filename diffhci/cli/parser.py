@@ -10,6 +10,12 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"diffhci: error: {message}. See `{self.prog} --help`.\n")
 
 
+class _Magnitude(argparse.Action):
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        band, magnitude = values
+        setattr(namespace, self.dest, getattr(namespace, self.dest, {}) | {band: _number_or_path(magnitude)})
+
+
 def _number_or_path(text: str) -> float | str:
     try:
         return float(text)
@@ -31,6 +37,9 @@ def build_parser() -> argparse.ArgumentParser:
 
     command("demo", "simulate JWST visits, and find a planet too faint for any one of them", "diffhci-demo")
     command("run", "reduce, search and fit every epoch of a system").add_argument("system", metavar="SYSTEM.toml")
+    calibrate = command("calibrate", "fit the optical model to reference stars, for use on any target")
+    calibrate.add_argument("reference", nargs="+", metavar="REFERENCE", help="FITS files of stars with no planets")
+    _frame_options(calibrate)
     _reduce_options(command("reduce", "remove the starlight from one epoch, and map the flux of a planet"))
 
     search = command("search", "look for planets along orbits, through several epochs' maps")
@@ -56,12 +65,15 @@ _FILES: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "FILE"}
 def _reduce_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("science", nargs="+", metavar="SCIENCE", help="FITS files of the target")
     parser.add_argument("--reference", **_FILES, help="FITS files of other stars")
-    parser.add_argument("--method", metavar="NAME", help="flip-paper (the default for JWST), klip or residual")
+    parser.add_argument("--method", metavar="NAME", help="flip (the default for JWST), flip-paper, klip or residual")
+    parser.add_argument("--calibration", metavar="DIR", help="a result of calibrate, in place of references")
     parser.add_argument("--star-flux", type=float, metavar="F", help="in the unit of flux; gives contrasts")
-    parser.add_argument("--radius-mas", type=float, metavar="X", help="half the width to which frames are cut")
+    parser.add_argument(
+        "--mag", dest="mags", nargs=2, action=_Magnitude, metavar=("BAND", "MAG"), help="with --teff-k, gives contrasts"
+    )
     parser.add_argument("--rank", type=int, metavar="N", help="KLIP modes (default: chosen on injected planets)")
-    parser.add_argument("--recipe", metavar="FILE", help="FLIP's schedule, as TOML")
-    lacking = parser.add_argument_group("for what a header lacks")
+    parser.add_argument("--recipe", metavar="FILE", help="the schedule of flip-paper, as TOML")
+    lacking = _frame_options(parser)
     lacking.add_argument(
         "--angles",
         type=_number_or_path,
@@ -71,10 +83,21 @@ def _reduce_options(parser: argparse.ArgumentParser) -> None:
     lacking.add_argument("--psf", metavar="FILE", help="image of a point source; fluxes are multiples of it")
     lacking.add_argument("--fwhm-mas", type=float, metavar="X", help="width of a Gaussian, where there is no PSF")
     lacking.add_argument("--pixel-scale-mas", type=float, metavar="X")
-    lacking.add_argument("--star-xy", type=float, nargs=2, metavar=("X", "Y"), help="counting from 0")
     lacking.add_argument("--mjd", type=float, metavar="D", help="date of the observation")
-    lacking.add_argument("--instrument", metavar="NAME", help="MASK210R, MASK335R, MASK430R, or a TOML file")
+
+
+def _frame_options(parser: argparse.ArgumentParser) -> Any:
+    """What ``calibrate`` and ``reduce`` share. Returns the group of options that stand in for a header."""
+    parser.add_argument("--opd", metavar="FILE", help="the telescope's measured wavefront, as FITS")
+    parser.add_argument("--background", **_FILES, help="exposures of blank sky that are not marked BKGDTARG")
+    parser.add_argument("--teff-k", type=float, metavar="T", help="the star's temperature")
+    parser.add_argument("--spectrum", metavar="FILE", help="the star's spectrum, as a table")
+    parser.add_argument("--radius-mas", type=float, metavar="X", help="half the width to which frames are cut")
+    lacking = parser.add_argument_group("for what a header lacks")
+    lacking.add_argument("--star-xy", type=float, nargs=2, metavar=("X", "Y"), help="counting from 0")
+    lacking.add_argument("--instrument", metavar="NAME", help="a mask, such as MASK335R, or a TOML file")
     lacking.add_argument("--filter", metavar="NAME")
+    return lacking
 
 
 def _orbit_options(parser: argparse.ArgumentParser, *, range_required: bool) -> None:

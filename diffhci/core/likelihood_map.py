@@ -44,10 +44,10 @@ class Alignment:
     north_deg: float = 0.0
     scale: float = 0.0
 
-    def apply(self, offset_mas: Array, errors: Float[Array, "4"]) -> Array:
+    def apply(self, offset_mas: Any, errors: Float[Any, "*shape 4"]) -> Any:
         """Where a true offset appears, given errors in east, north, angle and scale, in sigmas."""
-        turned = turn(offset_mas, errors[2] * self.north_deg)
-        return turned * (1 + errors[3] * self.scale) + errors[:2] * self.star_mas
+        turned = turn(offset_mas, errors[..., 2] * self.north_deg)
+        return turned * (1 + errors[..., 3:] * self.scale) + errors[..., :2] * self.star_mas
 
 
 def map_log_likelihood(surface: SkySurface, offset_mas: Float[Array, "2"], flux: Any) -> Float[Array, ""]:

@@ -11,6 +11,7 @@ from diffhci.core.tails import significance
 from diffhci.detection.false_alarm import FieldTrials
 from diffhci.detection.matched_filter import MatchedFilter
 from diffhci.detection.sources import Sources, peak_offset
+from diffhci.scene.template_errors import template_errors
 
 TEMPLATE_ERROR = 0.1
 """The share of a source's side lobes that may be left when its modelled image is subtracted."""
@@ -21,7 +22,7 @@ _MAX_FAINT = 10
 
 @dataclasses.dataclass(frozen=True)
 class Candidate:
-    """Position errors include the star's position, north and the plate scale, where those are known."""
+    """Errors include those of the template, the star's position, north and the plate scale, where they are known."""
 
     sep_mas: float
     pa_deg: float
@@ -60,16 +61,26 @@ def list_candidates(
     return [best, *(candidate for candidate in others if candidate.false_alarm_prob < _LISTED_BELOW)]
 
 
+def source_covariances(
+    likelihood: LikelihoodMap, offset_mas: np.ndarray, flux: float, matched: MatchedFilter
+) -> tuple[np.ndarray, np.ndarray]:
+    """Of a source's flux, east and north: that due to noise, and that due to errors in its template."""
+    errors = template_errors(matched.field.response, matched.field.frames, offset_mas)
+    gram, projected = matched.normal_equations(offset_mas[None], *errors)
+    inverse, per_flux = np.linalg.inv(gram), np.array([1, 1 / flux, 1 / flux])
+    shifts = flux * per_flux * (projected @ inverse)
+    # The templates give the shape of the noise's covariance, and the map gives its size.
+    return np.outer(per_flux, per_flux) * inverse * gram[0, 0] * likelihood.sigma_at(offset_mas) ** 2, shifts.T @ shifts
+
+
 def _describe(
     likelihood: LikelihoodMap, offset_mas: np.ndarray, flux: float, matched: MatchedFilter, trials: FieldTrials
 ) -> Candidate:
     sigma, dof = likelihood.sigma_at(offset_mas), likelihood.at(likelihood.degrees_of_freedom, offset_mas)
     sep_mas, pa_deg = polar_from_offset(offset_mas)
-    # The templates give the shape of the covariance, and the map's noise gives its size.
-    gram, _ = matched.normal_equations(offset_mas[None])
-    to_polar = np.diag([1, 1 / flux, 1 / flux])
-    to_polar[1:, 1:] = offset_from_polar(1 / flux, pa_deg + np.array([0, 90]))
-    covariance = to_polar @ np.linalg.inv(gram) @ to_polar.T * gram[0, 0] * sigma**2
+    to_polar = np.eye(3)
+    to_polar[1:, 1:] = offset_from_polar(1.0, pa_deg + np.array([0, 90]))
+    covariance = to_polar @ sum(source_covariances(likelihood, offset_mas, flux, matched)) @ to_polar.T
     tie = likelihood.alignment
     radial = math.sqrt(covariance[1, 1] + tie.star_mas**2 + (tie.scale * sep_mas) ** 2)
     tangential = math.sqrt(covariance[2, 2] + tie.star_mas**2 + (math.radians(tie.north_deg) * sep_mas) ** 2)

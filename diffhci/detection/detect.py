@@ -12,6 +12,7 @@ from diffhci.core.likelihood_map import LikelihoodMap, PointResponse
 from diffhci.core.sky import SkyGrid, offset_from_polar
 from diffhci.core.spline import resample
 from diffhci.detection.candidates import Candidate, list_candidates
+from diffhci.detection.extended import confusion
 from diffhci.detection.false_alarm import FieldTrials
 from diffhci.detection.field import Field
 from diffhci.detection.matched_filter import MatchedFilter
@@ -30,6 +31,7 @@ class Detection:
     Attributes:
         residual_image: The weighted mean of the residual frames on the map's grid, sources included.
         sources: Those that were fitted in the frames and left out of the noise.
+        extended: Where there is light that is no point source. It counts as noise.
     """
 
     map: LikelihoodMap
@@ -40,6 +42,7 @@ class Detection:
     rescaling: Rescaling
     tuned: AbstractTuned
     sources: Sources
+    extended: np.ndarray
     converged: bool
 
 
@@ -53,10 +56,10 @@ def detect(tune: Callable[[np.ndarray], AbstractTuned], field: Field, **labels: 
     if not field.seen.any():
         raise InputError("No position round the star has enough good pixels to search.")
     tuned = tune(frames.data)
-    sources, converged = tuned.fit(np.zeros((0, 3)))
+    sources, extended, converged = tuned.fit(np.zeros((0, 3)))
     if len(sources):
         tuned = tune(without_sources(field, sources))
-        sources, converged = tuned.fit(sources)
+        sources, extended, converged = tuned.fit(sources)
     data, matched = without_sources(field, sources), tuned.matched
     throughput = tuned.throughput(data)
 
@@ -68,6 +71,7 @@ def detect(tune: Callable[[np.ndarray], AbstractTuned], field: Field, **labels: 
         )
     sources_snr = sources[:, 0] * tuned.at(np.sqrt(matched.a) * throughput / tuned.scatter(snr), sources[:, 1:])
     noise = rescale(snr, grid, fwhm_mas, sources[:, 1:], sources_snr)
+    noise = dataclasses.replace(noise, factor=np.maximum(noise.factor, confusion(snr, extended, field)))
     sigma = np.where(np.isfinite(snr), noise.factor / (np.sqrt(matched.a) * throughput), np.nan)
     empty = LikelihoodMap(
         flux=snr / noise.factor * sigma,
@@ -96,6 +100,7 @@ def detect(tune: Callable[[np.ndarray], AbstractTuned], field: Field, **labels: 
         rescaling=noise,
         tuned=tuned,
         sources=sources,
+        extended=extended,
         converged=converged,
     )
 

@@ -1,6 +1,7 @@
 """The matched filter under a Gaussian nuisance, whose inverse covariance does the subtraction."""
 
 import functools
+from typing import Any
 
 import numpy as np
 from scipy import interpolate
@@ -32,13 +33,11 @@ class NuisanceFilter(MatchedFilter):
     def weigh(self, residual: np.ndarray) -> np.ndarray:
         return self.noise.solve(self.stacked(residual))[: len(residual)].reshape(residual.shape)
 
-    def normal_equations(
-        self, offsets_mas: np.ndarray, residual: np.ndarray | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        templates = self.templates(offsets_mas).astype(float)
+    def normal_equations(self, offsets_mas: np.ndarray, *residuals: Any) -> tuple[np.ndarray, np.ndarray]:
+        templates = self.templates(offsets_mas)
         weighted = np.array([self.weigh(template).ravel() for template in templates])
-        projected = np.zeros(len(templates)) if residual is None else weighted @ residual.ravel()
-        return weighted @ templates.reshape(len(templates), -1).T, projected
+        products = np.reshape([*templates, *residuals], (-1, weighted.shape[1])) @ weighted.T
+        return products[: len(templates)], products[len(templates) :]
 
     @functools.cached_property
     def a(self) -> np.ndarray:

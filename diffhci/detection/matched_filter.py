@@ -50,16 +50,17 @@ class MatchedFilter:
         field = self.field
         return np.concatenate([_with_derivatives(field.response, field.frames[frames], at) for at in offsets_mas])
 
-    def normal_equations(self, offsets_mas: np.ndarray, residual: Any = None) -> tuple[np.ndarray, np.ndarray]:
-        """The weighted products of :meth:`templates` with each other, and with a residual if one is given."""
+    def normal_equations(self, offsets_mas: np.ndarray, *residuals: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The weighted products of :meth:`templates` with each other, and with each of the residuals."""
         field, frames, count = self.field, self.field.frames, 3 * len(offsets_mas)
-        weighted = np.zeros_like(self.weights) if residual is None else self.weigh(residual)
-        gram, projected = np.zeros((count, count)), np.zeros(count)
+        weighted = [self.weigh(residual) for residual in residuals]
+        gram, projected = np.zeros((count, count)), np.zeros((len(residuals), count))
         step = max(_CHUNK_VALUES // frames.data[0].size, 1)
         for chunk in (slice(first, first + step) for first in range(0, len(frames), step)):
             templates = field.high_pass(self.templates(offsets_mas, chunk)).reshape(count, -1)
             gram += templates * self.weights[chunk].ravel() @ templates.T
-            projected += templates @ weighted[chunk].ravel()
+            for row, cube in zip(projected, weighted, strict=True):
+                row += templates @ cube[chunk].ravel()
         return gram, projected
 
 

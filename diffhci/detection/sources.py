@@ -47,7 +47,7 @@ def fit_sources(
     inverse_gain, previous = np.eye(sources.size), None
     for _ in track(range(_MAX_STEPS), "Fitting sources"):
         residual = np.asarray(subtract(without_sources(field, sources)))
-        gram, projected = matched.normal_equations(sources[:, 1:], residual)
+        gram, (projected,) = matched.normal_equations(sources[:, 1:], residual)
         sigma = np.diag(gram) ** -0.5
         # What is left of each flux, and of each flux times a displacement, in raw sigmas.
         left = np.linalg.solve(gram * np.outer(sigma, sigma) + 1e-3 * np.eye(sigma.size), projected * sigma)

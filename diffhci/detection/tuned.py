@@ -1,7 +1,7 @@
 """A way of removing starlight, set up for one set of pixels, and the fit of bright sources through it."""
 
 import abc
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,14 +10,23 @@ from diffhci.core.radial import radial_scatter
 from diffhci.core.spline import filled_at
 from diffhci.detection import throughput as losses
 from diffhci.detection.candidates import TEMPLATE_ERROR
+from diffhci.detection.extended import extent, is_extended
 from diffhci.detection.field import Field
 from diffhci.detection.matched_filter import MatchedFilter
 from diffhci.detection.method import Method
-from diffhci.detection.sources import Sources, fit_sources, peak_offset
+from diffhci.detection.sources import Sources, fit_sources, peak_offset, without_sources
 from diffhci.detection.weights import pixel_weights
 
 MAX_BRIGHT = 12
-_BRIGHT_SNR = 4.7
+_BRIGHT_SNR, _FADED_SNR = 4.7, 3.0
+
+
+class SourceFit(NamedTuple):
+    """``extended`` marks the positions on the sky grid that hold light which is no point source."""
+
+    sources: Sources
+    extended: np.ndarray
+    converged: bool
 
 
 class AbstractTuned(abc.ABC):
@@ -56,26 +65,39 @@ class AbstractTuned(abc.ABC):
         snr = self.matched.snr(self.matched.field.planets(sources[:, 1:], sources[:, 0]))
         return TEMPLATE_ERROR * np.abs(snr) / scatter
 
-    def fit(self, sources: Sources) -> tuple[Sources, bool]:
-        """Fit known sources, then add any other bright one, in turn. Also says whether the fit settled."""
-        field, converged = self.matched.field, True
+    def fit(self, sources: Sources) -> SourceFit:
+        """Fit known sources, then add any other bright one, in turn. Extended light is left in the frames."""
+        field, converged, fitted = self.matched.field, True, not len(sources)
+        extended, known = np.zeros(field.grid.shape, bool), len(sources)
         while True:
-            if len(sources):
+            if not fitted:
                 noise = self.at(self.scatter(self.matched.snr(self.residual)), sources[:, 1:])
                 sources, self.residual, converged = fit_sources(self.subtract, self.matched, sources, noise)
-            snr = self.matched.snr(self.residual)
+            snr, fitted = self.matched.snr(self.residual), True
             scatter = self.scatter(snr)
+            if known:  # a source that was only the echo of something that has been modelled since
+                faded = np.flatnonzero(
+                    sources[:, 0] * self.at(np.sqrt(self.matched.a) / scatter, sources[:, 1:]) < _FADED_SNR
+                )
+                sources, known = np.delete(sources, faded, axis=0), 0
+                if faded.size:
+                    self.residual, fitted = np.asarray(self.subtract(without_sources(field, sources))), not len(sources)
+                    continue
             standing_out = snr / scatter / np.hypot(1, self.doubt(sources, scatter))
+            new = np.where(extended, np.nan, standing_out)
             for source in sources:
-                near = np.linalg.norm(field.grid.offsets_mas() - source[1:], axis=-1) < field.response.fwhm_mas
-                standing_out[near] = np.nan
-            if len(sources) == MAX_BRIGHT or not np.nanmax(standing_out) > _BRIGHT_SNR:
-                return sources, converged
+                new[np.linalg.norm(field.grid.offsets_mas() - source[1:], axis=-1) < field.response.fwhm_mas] = np.nan
+            if len(sources) == MAX_BRIGHT or not np.any(new > _BRIGHT_SNR):
+                return SourceFit(sources, extended, converged)
             # The brightest first: in the raw map a side lobe can never outshine its own source.
-            index = int(np.nanargmax(np.where(standing_out > 0.7 * _BRIGHT_SNR, snr, np.nan)))
+            index = int(np.nanargmax(np.where(new > 0.7 * _BRIGHT_SNR, snr, np.nan)))
             offset_mas = peak_offset(snr, field, index)
-            flux = self.at(snr / np.sqrt(self.matched.a), offset_mas)
-            sources = np.vstack([sources, [flux, *offset_mas]])
+            left = (snr - self.at(snr, offset_mas) * self.pattern(offset_mas)) / scatter
+            if is_extended(left, field, offset_mas, standing_out.flat[index]):
+                extended |= extent(standing_out, field, index)
+            else:
+                flux = self.at(snr / np.sqrt(self.matched.a), offset_mas)
+                sources, fitted = np.vstack([sources, [flux, *offset_mas]]), False
 
 
 class TunedSubtraction(AbstractTuned):

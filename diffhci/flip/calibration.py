@@ -18,14 +18,14 @@ from diffhci.optics.instrument import Instrument
 from diffhci.scene.psf_model import DRIFT_UNIT_M, OPD_UNIT_M, PSFModel, render
 from diffhci.scene.screens import screen, segment_modes
 
-STEPS = 100
+_STEPS, _FRAME_STEPS = (80, 250), 1000  # the range of steps, and their product with the frames in between
 _STATIC_COSINES, _DRIFT_COSINES = 48, 17
 _MODEL_ERROR = 0.02  # of the data: what the optics cannot follow, and should not try to
 _TAIL_DOF = 4
 _PROBES = 8
 
 # The rms of each part, in nm or in the units of PSFModel.
-_STAR = {"pointing": 1.0, "position": 1.0, "flux": 1.0, "colour": 1.0, "background": 1.0}
+_STAR = {"pointing": 2.0, "position": 1.0, "flux": 1.0, "colour": 1.0, "background": 1.0}
 _DRIFT = {"drift_smooth": 3.0, "drift_segments": 2.0}
 _INSTRUMENT = {
     "before_smooth": 20.0, "before_segments": 10.0, "after_smooth": 30.0,
@@ -41,9 +41,10 @@ class CalibratedModel:
     reference: Frames | None = None
 
 
-def calibrate_model(reference: Frames, spectrum: Any = None, steps: int = STEPS) -> PSFModel:
+def calibrate_model(reference: Frames, spectrum: Any = None) -> PSFModel:
     """The wavefronts, Lyot stop, blur and pixel response that all frames share, and each frame's star and drift."""
     start = PSFModel.from_frames(reference, spectrum)
+    steps = int(np.clip(_FRAME_STEPS / len(reference), *_STEPS))
     return _fit(start, reference, _INSTRUMENT | _DRIFT | _STAR, steps, "Calibrating")
 
 
@@ -60,9 +61,11 @@ def starlight(model: PSFModel) -> np.ndarray:
 
 
 def misfits(model: PSFModel, frames: Frames) -> np.ndarray:
-    """The share of each frame's light that the model gets wrong."""
-    return np.sum(frames.good * np.abs(frames.data - starlight(model)), axis=(1, 2)) / np.abs(frames.data).sum(
-        axis=(1, 2)
+    """The share of each frame's light that the model gets wrong, on the tenth of its pixels that should be brightest."""
+    images = starlight(model)
+    bright = frames.good & (images > np.quantile(images, 0.9, axis=(1, 2), keepdims=True))
+    return np.sum(bright * np.abs(frames.data - images), axis=(1, 2)) / np.sum(
+        bright * np.abs(frames.data), axis=(1, 2)
     )
 
 

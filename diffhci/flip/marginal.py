@@ -93,7 +93,7 @@ class Flip:
 
         library, self.shifts_px = self._library(calibration, residuals, light)
         explaining = np.concatenate([*self._modes.images.values(), *self._sky_modes().values()])
-        self.groups = references.screened(library, residuals, explaining.reshape(len(explaining), -1), light)
+        self.groups = references.screened(library, residuals, explaining, light)
         self._stack = Frames.concatenate([residuals, *(references.merged(library[group]) for group in self.groups)])
         self._empirical = self._empirical_modes(library[np.concatenate(self.groups)])
         static = references.merged(self._stack[len(science) :]).data[0]
@@ -201,7 +201,7 @@ class Flip:
         static = mean.data[0].astype(float)
         fine = static - ndimage.gaussian_filter(static, 1.0)
         shifts = [_slope(image, axis) for image in (static, fine) for axis in (0, 1)] + list(np.gradient(static))
-        modes = {"static shifts": 0.02 * np.array(shifts), "static fading": 0.05 * np.array([static - fine, fine])}
+        modes = {"static shifts": 0.02 * np.array(shifts)}
         if len(library) > 1:
             differences = library.good * (library.data - static)
             mixing = principal_mixing(differences / mean.sigma, 1e-6)[: min(len(library) - 1, _LIBRARY_MODES)]

@@ -50,7 +50,8 @@ class Modes:
         shape, (pistons, tilts) = model.optics.pupil.shape, segment_modes(segments)
         low, middle = cosine_modes(shape, 0, 3), cosine_modes(shape, 3, 8)
         phase = {"segment pistons": pistons, "segment tilts": tilts, "low orders": low, "middle orders": middle}
-        amplitude = {"low-order amplitude": _AMPLITUDE_UNIT * low, "segment amplitude": _AMPLITUDE_UNIT * pistons}
+        amplitude = {"segment amplitude": pistons, "low-order amplitude": low, "middle-order amplitude": middle}
+        amplitude = {name: _AMPLITUDE_UNIT * maps for name, maps in amplitude.items()}
         whole = cls({}, *({name: m for name, m in maps.items() if len(m)} for maps in (phase, amplitude))).at(model)
         for maps in (whole.phase_nm, whole.amplitude):
             for name in maps:

@@ -14,8 +14,9 @@ from diffhci.detection.spikes import find_spikes
 _MAX_GROUPS = 3
 _SAME_PIXELS_PX = 0.25
 _PATTERN = 0.04  # of the starlight: the pixel-scale pattern that real frames have, and the optics lack
-_SCREENING_SCALE = 5.0
-_UNEXPLAINED, _WORSE = 1.7, 2.0
+_SCREENING_SCALE = 2.0
+_CLIPPED = 5.0  # sigmas, so that a bright planet does not outweigh the rest
+_TOLERATED = 1.15
 
 
 def without_spikes(residuals: Frames, starlight: np.ndarray, fwhm_mas: float) -> Frames:
@@ -60,23 +61,29 @@ def merged(frames: Frames) -> Frames:
 def screened(references: Frames, science: Frames, modes: np.ndarray, starlight: np.ndarray) -> list[np.ndarray]:
     """The usable references, as the indices of at most three groups of similar ones.
 
-    A reference is set aside if, beside the science frames, it has far more light than its noise and the modes
-    explain, and another does much better. A disc or a companion of its own does that.
+    They join in order of how well each matches the science frames. One is set aside if it would spoil the match
+    of their mean, beyond what the modes can mend. A disc or a companion of its own does that.
     """
-    target = merged(science)
+    target, flat = merged(science), modes.reshape(len(modes), -1)
     level = np.hypot(target.sigma[0], 0.1 * _PATTERN * starlight).astype(float)
-    noise = StackNoise(modes, level.reshape(1, 1, -1) ** -2, np.full((1, len(modes)), _SCREENING_SCALE))
-    left, expected, fitted = [], [], []
-    for k in range(len(references)):
-        both = references.good[k] & target.good[0]
-        difference = (both * (references.data[k] - target.data[0])).reshape(1, -1)
-        model = noise.amounts(difference) @ modes
-        smooth = ndimage.gaussian_filter(both * (difference - model).reshape(level.shape) / level, 1.0)
-        left.append(4 * np.pi * np.mean(smooth[both] ** 2))  # one, for white noise of ``level``
-        expected.append(1 + np.mean((references.sigma[k][both] / level[both]) ** 2))
-        fitted.append(model[0] / level.ravel())
-    kept = np.flatnonzero((np.divide(left, expected) < _UNEXPLAINED) | (np.array(left) < _WORSE * min(left)))
+    noise = StackNoise(flat, level.reshape(1, 1, -1) ** -2, np.full((1, len(modes)), _SCREENING_SCALE))
+
+    def mismatch(frame: Frames) -> tuple[float, np.ndarray]:
+        """The power left on a planet's scale, which is one for the science frames' own noise; and the fit."""
+        both = frame.good[0] & target.good[0]
+        difference = both * (frame.data[0] - target.data[0])
+        fitted = np.tensordot(noise.amounts(difference.reshape(1, -1))[0], modes, 1)
+        smooth = ndimage.gaussian_filter(both * (difference - fitted) / level, 1.0)[both]
+        return np.mean(np.minimum(4 * np.pi * smooth**2, _CLIPPED**2)), (fitted / level).ravel()
+
+    alone, fits = zip(*(mismatch(references[k]) for k in range(len(references))), strict=True)
+    first, *others = np.argsort(alone)
+    kept, mean, best = [first], references[first], alone[first]
+    for k in others:
+        trial = merged(Frames.concatenate([mean, references[k]]))
+        if (power := mismatch(trial)[0]) < _TOLERATED * best:
+            kept, mean, best = [*kept, k], trial, min(best, power)
     if len(kept) <= _MAX_GROUPS:
-        return list(kept[:, None])
-    labels = hierarchy.fcluster(hierarchy.ward(np.array(fitted)[kept]), _MAX_GROUPS, "maxclust")
-    return [kept[labels == label] for label in np.unique(labels)]
+        return list(np.array(kept)[:, None])
+    labels = hierarchy.fcluster(hierarchy.ward(np.array(fits)[kept]), _MAX_GROUPS, "maxclust")
+    return [np.array(kept)[labels == label] for label in np.unique(labels)]

@@ -12,10 +12,10 @@ from diffhci.core.gaussian import StackNoise, pixel_precision
 
 _UPDATES_PER_ROUND = 2
 _POOLING_DOF = 4.0  # how strongly a frame's scale is drawn to that of all frames
-_START_DOF = 10.0  # and a noise term to its starting value
+_START_WEIGHT = 0.5  # and a noise term to its starting value
 _MIN_SCALE = 0.02
-_DRAWS = 16
-_OUTLIER_SIGMA = 3.0
+_DRAWS = 6
+_OUTLIER_SIGMA, _CLIP_SIGMA = 3.2, 5.0
 _UNKNOWN_STATIC = 10.0  # times the starlight: wide enough to leave each pixel's static value free
 
 
@@ -52,7 +52,7 @@ class Nuisance:
             residuals.good.reshape(count, -1),
             np.random.default_rng(0),
         )
-        self._share = math.exp(-4 * math.log(2) / fwhm_px**2)
+        self._fwhm_px = fwhm_px
         self._terms: list[_Term] = []
         floors = []
         for alone, sigma, good in zip(np.eye(count), residuals.sigma.reshape(count, -1), self._good, strict=True):
@@ -63,7 +63,7 @@ class Nuisance:
             if np.median(sigma[good & (light >= np.quantile(light[good], 0.99))]) < 1.2 * floors[-1]:
                 photon = floors[-1] * np.sqrt(light / np.quantile(light, 0.8))  # the file had no errors to go by
             self._terms += [_Term(read, alone, 1.0), _Term(photon, alone, 1.0), _Term(light, alone, 0.003)]
-        self._terms.append(_Term(light, np.arange(count) < n_science, 0.003))
+        self._terms.append(_Term(light, (np.arange(count) < n_science) * 1.0, 0.003))
         self._static = _Term(light + np.median(light) + 10 * max(floors), np.ones(count), _UNKNOWN_STATIC)
         self._sizes = np.array([term.start for term in self._terms])
         self._outliers = np.zeros(self._good.shape)
@@ -95,7 +95,8 @@ class Nuisance:
             for update in range(_UPDATES_PER_ROUND):
                 noise = noise.rescaled(self._by_mode(groups)) if update else noise
                 self._update_scales(noise, data, groups)
-            self._update_pixels(noise, data)
+            self._update_terms(noise, data)
+            self._update_outliers(noise, data)
             noise = self.model(groups)
         return noise
 
@@ -115,29 +116,54 @@ class Nuisance:
                     np.sqrt((power + _POOLING_DOF * pooled) / (dof + _POOLING_DOF)), _MIN_SCALE
                 )
 
-    def _update_pixels(self, noise: StackNoise, data: np.ndarray) -> None:
-        weighted, own = noise.solve(data), np.einsum("kkp->kp", noise.precision)
-        draws = noise.weigh(noise.scatter(self._rng, _DRAWS) @ noise.modes)
-        clipped = np.clip(weighted, -5 * np.sqrt(own), 5 * np.sqrt(own))
+    def _update_terms(self, noise: StackNoise, data: np.ndarray) -> None:
+        """Match each term's power on a planet's scale to that in simulated frames.
+
+        Resampled frames have less noise from pixel to pixel than on that scale, so single pixels would mislead.
+        """
+        limit = _CLIP_SIGMA * np.sqrt(np.einsum("kkp->kp", noise.precision))
+        weighted = np.array(
+            [np.clip(noise.solve(data), -limit, limit), *(noise.solve(self._draw(noise)) for _ in range(_DRAWS))]
+        )
         for k, term in enumerate(self._terms):
-            members, variance = term.frames * 1.0, (self._sizes[k] * term.image) ** 2
-            precision = members @ (members @ noise.precision) - np.mean((members @ draws) ** 2, axis=0)
-            power = self._sizes[k] ** 2 * variance @ (members @ clipped) ** 2
-            self._sizes[k] = np.sqrt((power + _START_DOF * term.start**2) / (max(variance @ precision, 0) + _START_DOF))
+            images = (self._sizes[k] * term.image * (term.frames @ weighted)).reshape(-1, *self._shape)
+            found, *simulated = np.sum(
+                ndimage.gaussian_filter(images, self._fwhm_px / 2, axes=(1, 2)) ** 2, axis=(1, 2)
+            )
+            self._sizes[k] = np.sqrt(
+                (self._sizes[k] ** 2 * found + _START_WEIGHT * term.start**2) / (np.mean(simulated) + _START_WEIGHT)
+            )
 
-        # How far each pixel is from what the other frames predict, had it not been distrusted already.
-        own = np.where(self._good, own, 1)
+    def _draw(self, noise: StackNoise) -> np.ndarray:
+        """Frames from the model, without the static image, to which solves are blind."""
+        frames = (noise.scales * self._rng.normal(size=noise.scales.shape)) @ noise.modes
+        frames += np.sqrt(self._outliers) * self._rng.normal(size=frames.shape)
+        for term, size in zip(self._terms, self._sizes, strict=True):
+            frames[term.frames > 0] += size * term.image * self._rng.normal(size=term.image.shape)
+        return frames
+
+    def _update_outliers(self, noise: StackNoise, data: np.ndarray) -> None:
+        """Add variance where a pixel is far from what the other frames predict, had it not been distrusted already."""
+        own = np.where(self._good, np.einsum("kkp->kp", noise.precision), 1)
         variance = np.maximum(1 / own - self._outliers, 1e-30)
-        deviation = weighted / own / np.sqrt(variance)
-        excess = np.maximum(self._sharp(deviation) ** 2 - _OUTLIER_SIGMA**2, 0)
-        self._outliers = np.where(np.arange(len(own))[:, None] == np.argmax(excess, axis=0), variance * excess, 0)
+        deviation = noise.solve(data) / own / np.sqrt(variance)
+        excess = np.maximum(self._spikiness(deviation) ** 2 - _OUTLIER_SIGMA**2, 0)
+        self._outliers = np.where(np.arange(len(own))[:, None] == np.argmax(excess, axis=0), variance * excess / 3, 0)
 
-    def _sharp(self, deviation: np.ndarray) -> np.ndarray:
-        """The part of each pixel's size that its neighbours would not allow a source."""
+    def _spikiness(self, deviation: np.ndarray) -> np.ndarray:
+        """Each pixel's deviation at frequencies too high for a planet; zero where its neighbours could be a source's.
+
+        Distrusting pixels by their whole deviation would also shave a few percent off every faint planet.
+        """
         images = deviation.reshape(-1, *self._shape)
         sides = [np.sign(images) * ndimage.correlate1d(images, [0.5, 0, 0.5], axis) for axis in (1, 2)]
-        allowed = np.maximum(np.minimum(*sides), 0) / (0.8 * self._share)
-        return np.maximum(np.abs(images) - allowed, 0).reshape(deviation.shape)
+        sharp = np.minimum(*sides) < 0.7 * math.exp(-4 * math.log(2) / self._fwhm_px**2) * np.abs(images)
+        fine = _finest(images) / np.linalg.norm(_finest(np.pad(np.ones((1, 1, 1)), ((0, 0), (8, 8), (8, 8)))))
+        return np.where(sharp, np.minimum(np.abs(fine), 2 * np.abs(images)), 0).reshape(deviation.shape)
+
+
+def _finest(images: np.ndarray) -> np.ndarray:
+    return images - ndimage.gaussian_filter(images, 0.8, axes=(1, 2))
 
 
 def by_group(values: np.ndarray, groups: Mapping[str, Group]) -> dict[str, np.ndarray]:

@@ -11,7 +11,7 @@ from astropy.io import fits
 from diffhci.core.errors import InputError
 from diffhci.core.frames import Frames, Wavefront
 from diffhci.flip.calibration import CalibratedModel
-from diffhci.io.fits_file import open_fits, read_values
+from diffhci.io.fits_file import existing_file, open_fits, read_values
 from diffhci.io.folder import FORMAT_VERSION, PathLike, check_format_version
 from diffhci.scene.nominal import optics_for
 from diffhci.scene.psf_model import PSFModel
@@ -33,9 +33,13 @@ def write_calibration(model: PSFModel, reference: Frames, path: PathLike) -> Non
     fits.HDUList([primary, *(fits.ImageHDU(np.asarray(v), name=name) for name, v in arrays.items())]).writeto(path)
 
 
+def calibration_file(path: PathLike) -> Path:
+    return existing_file(Path(path) / CALIBRATION if Path(path).is_dir() else path)
+
+
 def read_calibration(path: PathLike) -> CalibratedModel:
     """The result of ``calibrate``, from its folder or from the ``calibration.fits`` in it."""
-    file = Path(path) / CALIBRATION if Path(path).is_dir() else Path(path)
+    file = calibration_file(path)
     with open_fits(file) as hdus:
         if "LABELS" not in hdus[0].header or not all(name in hdus for name in (*_MODEL, *_FRAMES)):
             raise InputError(f"{file} is not a calibration. Make one with `diffhci calibrate`.")

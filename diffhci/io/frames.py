@@ -50,9 +50,17 @@ class _Setup:
 
 
 def read_frames(
-    science: Sequence[Any], reference: Sequence[Any], options: FrameOptions, *, subtracted: bool = False
+    science: Sequence[Any],
+    reference: Sequence[Any],
+    options: FrameOptions,
+    *,
+    subtracted: bool = False,
+    any_stars: bool = False,
 ) -> tuple[Frames, Frames | None]:
-    """Each input is a path, an array or :class:`Frames`. ``subtracted`` images are already north up."""
+    """Each input is a path, an array or :class:`Frames`. ``subtracted`` images are already north up.
+
+    With ``any_stars``, ``science`` is references that are read for their own sake, and so need no angles.
+    """
     named = expand([] if options.background is None else options.background)
     if not all(isinstance(item, Path) for item in named):
         raise InputError("Backgrounds must be FITS files. Subtract an array from the frames yourself.")
@@ -73,7 +81,10 @@ def read_frames(
         if sky and not any(isinstance(item, Path) for item in reference):
             raise InputError("Backgrounds are subtracted as files are read. Give them to diffhci.read.")
     ready = [item for item in (*science, *reference) if isinstance(item, Frames)]
-    jwst.check_one_target({str(item): headers[str(item)] for item in science if isinstance(item, Path)})
+    if any_stars:
+        options = dataclasses.replace(options, angles=0.0)
+    else:
+        jwst.check_one_target({str(item): headers[str(item)] for item in science if isinstance(item, Path)})
     bands = {str(header["FILTER"]): name for name, header in headers.items() if "FILTER" in header}
     band = options.filter or next(iter([*bands, *(frames.band for frames in ready)]), "")
     instrument = "" if subtracted else jwst.choose_instrument(options.instrument, headers, ready, band)

@@ -10,12 +10,27 @@ import numpyro.distributions as dist
 from diffhci.core.errors import InputError, unknown_name
 from diffhci.core.models import read_toml
 from diffhci.inference.priors import ELEMENTS
+from diffhci.io.calibration import calibration_file
 from diffhci.io.exposure import expand
 from diffhci.io.fits_file import existing_file
 from diffhci.io.folder import PathLike
+from diffhci.io.star import Star
 
 _LIMIT_KEYS = ("threshold_sigma", "completeness", "epoch_mjd", "band", "flux_unit")
-_TEXT_KEYS = ("map", "limits", "psf", "recipe", "method", "instrument", "filter", "band", "flux_unit")
+_TEXT_KEYS = (
+    "map",
+    "limits",
+    "psf",
+    "recipe",
+    "opd",
+    "calibration",
+    "method",
+    "instrument",
+    "filter",
+    "band",
+    "flux_unit",
+)
+_FILE_LISTS = ("science", "reference", "background")
 _FORMS = {"angles": "one file, or numbers", "star_xy": "two numbers", "north_deg": "two numbers"}
 _DISTRIBUTIONS = ("Beta", "HalfNormal", "LogNormal", "LogUniform", "Normal", "Uniform")
 
@@ -25,6 +40,7 @@ class System:
     """Each epoch is a table with one of ``science``, ``map`` and ``limits``, and its paths resolved."""
 
     name: str
+    star: Star
     mass_msun: Any
     parallax_mas: Any
     epochs: list[dict[str, Any]]
@@ -36,7 +52,9 @@ def read_system(path: PathLike, reduce_options: Collection[str]) -> System:
     tables = read_toml(existing_file(path))
     _check_keys(tables, ("star", "epoch", "planet"), f"{path}")
     star, planets = tables.get("star", {}), tables.get("planet", {})
-    _check_keys(star, ("name", "parallax_mas", "mass_msun", "age_myr"), f"[star] of {path}")
+    _check_keys(
+        star, ("name", "parallax_mas", "mass_msun", "age_myr", "teff_k", "mags", "spectrum"), f"[star] of {path}"
+    )
     for key in ("parallax_mas", "mass_msun"):
         if key not in star:
             raise InputError(f"{path} needs {key} in its [star] table, as a number or as [mean, sigma].")
@@ -46,7 +64,11 @@ def read_system(path: PathLike, reduce_options: Collection[str]) -> System:
         raise InputError(f"{path} may have one [planet.NAME] table: a single planet is fitted.")
     priors: dict[str, Any] = next(iter(planets.values()), {})
     _check_keys(priors, (*ELEMENTS[:6], "flux"), f"[planet.NAME] of {path}")
+    photosphere = {key: star[key] for key in ("teff_k", "mags") if key in star}
+    if "spectrum" in star:
+        photosphere["spectrum"] = existing_file(Path(path).parent / str(star["spectrum"]))
     return System(
+        star=Star(**photosphere),
         name=str(star.get("name", Path(path).stem)),
         mass_msun=star["mass_msun"],
         parallax_mas=star["parallax_mas"],
@@ -74,16 +96,18 @@ def _epoch(table: dict[str, Any], path: Path, number: int, reduce_options: Colle
     for key, value in table.items():
         if key in _TEXT_KEYS and not isinstance(value, str):
             raise InputError(f"{key} in {where} must be one name in quotes, but is {value}.")
-        named = key in (*_TEXT_KEYS, "science", "reference") or (key == "angles" and isinstance(value, str))
+        named = key in (*_TEXT_KEYS, *_FILE_LISTS) or (key == "angles" and isinstance(value, str))
         if not named and not (_are_numbers(value) and (key in _FORMS or not isinstance(value, list))):
             raise InputError(f"{key} in {where} must be {_FORMS.get(key, 'a number')}, but is {value}.")
     epoch = dict(table)
-    for key in {"science", "reference"} & set(table):
+    for key in set(_FILE_LISTS) & set(table):
         patterns = table[key] if isinstance(table[key], list) else [table[key]]
         epoch[key] = expand([str(pattern) for pattern in patterns], path.parent)
-    for key in {"map", "limits", "angles", "psf", "recipe"} & set(table):
+    for key in {"map", "limits", "angles", "psf", "recipe", "opd"} & set(table):
         if isinstance(table[key], str):
             epoch[key] = existing_file(path.parent / table[key])
+    if "calibration" in table:
+        epoch["calibration"] = calibration_file(path.parent / table["calibration"])
     if str(table.get("instrument")).endswith(".toml"):
         epoch["instrument"] = str(existing_file(path.parent / table["instrument"]))
     return epoch

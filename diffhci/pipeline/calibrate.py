@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from diffhci.core.errors import InputError
 from diffhci.core.frames import Frames
 from diffhci.flip.calibration import CalibratedModel, calibrate_model, starlight
-from diffhci.io.calibration import CALIBRATION, read_calibration, write_calibration
+from diffhci.io.calibration import CALIBRATION, calibration_file, read_calibration, write_calibration
 from diffhci.io.exposure import expand
 from diffhci.io.folder import PathLike, check_destination
 from diffhci.io.frames import FrameOptions, read_frames
@@ -84,8 +84,8 @@ def calibrate(
     record.add_inputs([*items, opd, instrument, spectrum, *expand([] if background is None else background)])
     options = FrameOptions(None, None, star_xy, None, instrument, filter, radius_mas, opd, background)
     with jax.enable_x64(False):
-        with record.timed("read"):
-            frames = read_frames(items, [], options, of_references=True)[0]
+        with record.timed("read"), record.keeping_warnings():
+            frames = read_frames(items, [], options, any_stars=True)[0]
         with record.timed("fit"):
             model = calibrate_model(frames, star.relative_f_nu(optics_for(frames).wavelengths_m))
         check_calibration(CalibratedModel(model, frames), record)
@@ -106,5 +106,5 @@ def calibrated_model(calibration: Any, record: Record) -> CalibratedModel | None
         return CalibratedModel(calibration.model, calibration.reference)
     if not isinstance(calibration, str | Path):
         raise InputError(f"calibration must be a folder, a PSFModel or the result of calibrate, not {calibration!r}.")
-    record.add_inputs([calibration, Path(calibration) / CALIBRATION])
+    record.add_inputs([calibration_file(calibration)])
     return read_calibration(calibration)

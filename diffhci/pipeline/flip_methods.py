@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 
 from diffhci.core.errors import InputError
-from diffhci.core.frames import Frames
 from diffhci.flip import paper
 from diffhci.flip.calibration import CalibratedModel, calibrate_model, fit_stars, misfits
 from diffhci.flip.drift import Drift
 from diffhci.flip.marginal import Flip
 from diffhci.flip.recipe import PAPER_RECIPE, Recipe
+from diffhci.optics.coronagraph import Coronagraph
 from diffhci.pipeline.prepared import MethodInputs, Prepared, subtraction
 from diffhci.pipeline.result import Record
 from diffhci.scene.nominal import optics_for
-from diffhci.scene.psf_model import OPD_UNIT_M, PSFModel
+from diffhci.scene.psf_model import OPD_UNIT_M
 
 _POOR_FIT = 0.25
 _STAR_MISPLACED_PX = 0.25
@@ -30,10 +30,21 @@ def flip(inputs: MethodInputs) -> Prepared:
         calibration = CalibratedModel(calibrate_model(reference), reference)
     elif reference is not None:
         calibration = CalibratedModel(fit_stars(calibration.model, reference), reference)
+    spectrum = inputs.star.relative_f_nu(calibration.model.optics.wavelengths_m)
+    method = Flip(science, calibration, inputs.response, spectrum)
+    if (library := calibration.reference) is not None:
+        kept = np.sort(np.concatenate(method.groups))
+        aside = np.delete(np.arange(len(library)), kept).tolist()
+        record.diagnostics |= {"references_set_aside": aside, "reference_shifts_px": method.shifts_px}
+        if aside:
+            record.warn(
+                f"Reference frames {aside} (from 0) were set aside: they match the science frames far worse than "
+                "the others. They may show a disc or a companion, or date from another state of the instrument."
+            )
+            if inputs.calibration is None:
+                calibration = CalibratedModel(calibrate_model(library[kept]), library[kept])
+                method = Flip(science, calibration, inputs.response, spectrum)
     check_calibration(calibration, record)
-    method = Flip(
-        science, calibration, inputs.response, inputs.star.relative_f_nu(calibration.model.optics.wavelengths_m)
-    )
     _check_star(np.asarray(method.model.position), record)
     record.diagnostics["science_misfit"] = missed = misfits(method.model, method.field.frames)
     if not missed.max() < _POOR_FIT:
@@ -41,14 +52,6 @@ def flip(inputs: MethodInputs) -> Prepared:
             f"The calibrated optics miss {missed.max():.0%} of the light in science frame {missed.argmax()} (from 0). "
             "Is that star faint, saturated, double or far off the mask, or is there a bright disc or background?"
         )
-    if calibration.reference is not None:
-        aside = sorted(set(range(len(calibration.reference))) - set(np.concatenate(method.groups).tolist()))
-        record.diagnostics |= {"references_set_aside": aside, "reference_shifts_px": method.shifts_px}
-        if aside:
-            record.warn(
-                f"Reference frames {aside} (from 0) were set aside: they match the science frames far worse than "
-                "the others. They may show a disc or a companion, or date from another state of the instrument."
-            )
 
     def finish(_: Any) -> Drift:
         fit = method.fit
@@ -110,13 +113,12 @@ def check_calibration(calibration: CalibratedModel, record: Record) -> None:
 
 
 def _checked_calibration(inputs: MethodInputs, method: str) -> CalibratedModel | None:
-    calibration = inputs.calibration
+    calibration, optics = inputs.calibration, optics_for(inputs.science)
     if calibration is None:
         if inputs.reference is None:
             raise InputError(f"{method} calibrates on a reference star. Give --reference or --calibration.")
-        optics_for(inputs.science)
         return None
-    if not _same_optics(calibration.model, inputs.science):
+    if not _same_optics(calibration.model.optics, optics):
         raise InputError("The calibration was made for another mask, filter or frame size than the science frames'.")
     values = (np.asarray(value) for value in calibration.model.by_frame().values())
     if not all(
@@ -127,10 +129,10 @@ def _checked_calibration(inputs: MethodInputs, method: str) -> CalibratedModel |
     return calibration
 
 
-def _same_optics(model: PSFModel, science: Frames) -> bool:
-    theirs, ours = model.optics, optics_for(science)
+def _same_optics(theirs: Coronagraph, ours: Coronagraph) -> bool:
     return (
-        (theirs.detector.shape, theirs.pupil.shape, theirs.lyot_box) == (science.shape, ours.pupil.shape, ours.lyot_box)
+        (theirs.detector.shape, theirs.pupil.shape, theirs.lyot_box)
+        == (ours.detector.shape, ours.pupil.shape, ours.lyot_box)
         and np.array_equal(theirs.wavelengths_m, ours.wavelengths_m)
         and theirs.mask == ours.mask
     )

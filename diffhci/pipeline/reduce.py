@@ -10,6 +10,7 @@ import numpy as np
 from diffhci.core.errors import InputError, unknown_name
 from diffhci.core.frames import Frames
 from diffhci.core.likelihood_map import Alignment
+from diffhci.core.sky import polar_from_offset
 from diffhci.detection.detect import Detection, detect
 from diffhci.detection.tuned import MAX_BRIGHT
 from diffhci.io.arrays import read_psf
@@ -104,7 +105,7 @@ def reduce(
     star, calibration = host_star(star, teff_k, mags, spectrum), calibrated_model(calibration, record)
 
     with jax.enable_x64(False):
-        with record.timed("read"):
+        with record.timed("read"), record.keeping_warnings():
             frames, library = checked_frames(science, reference, options, method)
         _warn_of_odd_frames(frames, record)
         method = method or default_method(
@@ -116,7 +117,8 @@ def reduce(
         if calibration is not None and calibration.reference is not None and frames.wavefront is None:
             frames = frames.replace(wavefront=calibration.reference.wavefront)
         if star_flux is None and frames.instrument:
-            star_flux = star.flux_jy(frames.instrument, frames.band)
+            with record.keeping_warnings():
+                star_flux = star.flux_jy(frames.instrument, frames.band)
         response = _response(frames, psf, fwhm_mas, pixel_scale_mas, record)
         record.settings = {"method": method} | _geometry(frames, library)
         record.settings |= {"fwhm_mas": response.fwhm_mas, "flux_unit": response.unit, "star_flux": star_flux}
@@ -213,6 +215,13 @@ def _diagnose(detection: Detection, frames: Frames, record: Record) -> None:
     }
     if not 0.85 <= noise.scatter_held_out <= 1.15:
         record.warn(f"S/N scatters by {noise.scatter_held_out:.2f}, not 1, in held-out sectors: the noise is lopsided.")
+    if detection.extended.any():
+        flux = np.where(detection.extended & detection.map.seen, detection.map.flux, -np.inf)
+        sep_mas, pa_deg = polar_from_offset(detection.map.grid.offsets_mas().reshape(-1, 2)[np.argmax(flux)])
+        record.warn(
+            f"There is extended light, such as a disc or a galaxy, brightest at {sep_mas:.0f} mas, PA {pa_deg:.0f}. "
+            "It counts as noise, there and at its separations, and residual.fits shows only part of it."
+        )
     if not detection.converged:
         record.warn("The fit of the bright sources did not settle, so their fluxes and positions may be biased.")
     if len(detection.sources) == MAX_BRIGHT:

@@ -3,25 +3,32 @@
 import dataclasses
 from pathlib import Path
 
+import jax
 import numpy as np
 from astropy.io import fits
 from astropy.table import Table
 from matplotlib.figure import Figure
 
+from diffhci.core.errors import InputError
 from diffhci.core.frames import Frames
 from diffhci.core.likelihood_map import LikelihoodMap
 from diffhci.core.limits import LimitMap
 from diffhci.detection.candidates import Candidate
 from diffhci.detection.detect import Detection
 from diffhci.detection.limits import flux_limits
+from diffhci.detection.marginalised import Marginalised
+from diffhci.detection.source_posterior import source_draws
 from diffhci.flip.drift import Drift
+from diffhci.io.drift import write_drift
 from diffhci.io.fits_file import is_fits
 from diffhci.io.folder import PathLike, staged_file
 from diffhci.io.limits import contrast_table, write_limit_map
 from diffhci.io.maps import sky_header, write_map
 from diffhci.io.tables import result_table, write_table
+from diffhci.pipeline.inputs import check_count
+from diffhci.pipeline.measurement import Measurement
 from diffhci.pipeline.result import AbstractResult, Record
-from diffhci.report import epoch_figures, page
+from diffhci.report import epoch_figures, page, wavefront_figures
 
 DETECTED_BELOW = 0.01
 """The false-alarm probability under which a headline calls something a detection."""
@@ -66,6 +73,17 @@ class Reduction(AbstractResult):
     def candidates(self) -> list[Candidate]:
         """Best first. The best peak is always listed, however likely it is to be noise."""
         return self.detection.candidates
+
+    def measure(self, candidate: Candidate, *, draws: int = 4000, seed: int = 0) -> Measurement:
+        """The posterior of a candidate's position and flux, with the wavefront and the star's position marginalised."""
+        if not isinstance(self.detection.tuned, Marginalised):
+            raise InputError("measure needs the method flip. With other methods, use the candidate's own errors.")
+        if candidate not in self.candidates:
+            raise InputError(f"measure takes one of this result's candidates, not {candidate!r}.")
+        check_count(2, draws=draws)
+        with jax.enable_x64(False):
+            values = source_draws(self.detection, candidate, draws, np.random.default_rng(seed))
+        return Measurement(values[:, 0], values[:, 1:], self.map)
 
     def limits(self, *, completeness: float = 0.5, false_alarm_prob: float | None = None) -> Limits:
         """The flux found with probability ``completeness``; bright sources do not count as noise.
@@ -115,6 +133,9 @@ class Reduction(AbstractResult):
             ),
             page.facts(self.record.summary()["diagnostics"]),
         ]
+        if self.drift is not None:
+            caption = "The wavefront's change since the references, on the pupil, and its standard deviation."
+            blocks.insert(-1, page.picture(wavefront_figures.drift_figure(self.drift), caption))
         if not self.map.throughput_corrected:
             blocks.insert(
                 0, page.caution("Fluxes and limits leave out what the earlier subtraction took from a planet.")
@@ -127,6 +148,8 @@ class Reduction(AbstractResult):
         write_table(self.candidate_table(), folder / "candidates.ecsv")
         write_table(limits.table(), folder / "contrast.ecsv")
         write_limit_map(limits.map, folder / "limits.fits")
+        if self.drift is not None:
+            write_drift(self.drift, folder / "drift.fits")
         header = sky_header(self.map)
         header["BUNIT"] = "MJy/sr" if self.frames.instrument else ""
         fits.writeto(folder / "residual.fits", self.detection.residual_image.astype(np.float32), header)

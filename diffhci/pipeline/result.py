@@ -10,6 +10,7 @@ import logging
 import math
 import os
 import time
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,14 @@ class Record:
         start = time.perf_counter()
         yield
         self.timings_s[step] = round(time.perf_counter() - start, 2)
+
+    @contextlib.contextmanager
+    def keeping_warnings(self) -> Iterator[None]:
+        """Take the warnings of code that knows no record."""
+        with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
+            yield
+        for message in dict.fromkeys(str(warning.message) for warning in caught if warning.category is UserWarning):
+            self.warn(message)
 
     def warn(self, message: str) -> None:
         """Tell the user now, and again in the report."""

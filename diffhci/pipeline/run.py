@@ -30,7 +30,9 @@ from diffhci.pipeline.sample import search_space
 from diffhci.pipeline.search import Search, search
 from diffhci.report import page
 
-_REDUCE_OPTIONS = set(inspect.signature(reduce).parameters) - {"science", "calibration", "seed", "out", "overwrite"}
+_REDUCE_OPTIONS = set(inspect.signature(reduce).parameters) - {
+    "science", "star", "teff_k", "mags", "spectrum", "seed", "out", "overwrite",
+}  # fmt: skip
 _WORTH_FITTING = 0.1
 
 
@@ -100,7 +102,7 @@ def run(system: PathLike, *, seed: int = 0, out: PathLike | None = None, overwri
                 raise InputError("The frames have no date. Give the epoch an mjd.")
     for number, epoch in to_reduce.items():
         with _naming_epoch(number, system):
-            reductions[number] = reduce(**epoch, seed=seed + number)
+            reductions[number] = reduce(**epoch, star=spec.star, seed=seed + number)
         _absorb(record, f"epoch {number}", reductions[number])
         by_number[number] = dataclasses.replace(reductions[number].map, name=f"epoch {number}")
     maps = [_with_north(m, *norths[n]) if n in norths else m for n, m in sorted(by_number.items())]

@@ -1,0 +1,53 @@
+"""The posterior of one source's position and flux, from the pixels, with the nuisance marginalised."""
+
+import numpy as np
+from scipy import interpolate, special, stats
+
+from diffhci.detection.candidates import Candidate, source_covariances
+from diffhci.detection.detect import Detection
+
+_NODES, _CELLS = 9, 61
+_REACH_SIGMA = 6.0
+
+
+def source_draws(detection: Detection, candidate: Candidate, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Independent draws of flux, east and north, for flat priors on a positive flux and within a FWHM.
+
+    The likelihood is Gaussian in the flux, so that is integrated exactly and only the position needs a grid. Other
+    bright sources and the noise level are marginalised too. Errors of the template and of the star's position,
+    north and scale, of which these pixels say nothing, are then added.
+    """
+    likelihood, matched, centre_mas = detection.map, detection.tuned.matched, candidate.offset_mas
+    own = np.linalg.norm(detection.sources[:, 1:] - centre_mas, axis=-1) < 1e-3 * likelihood.fwhm_mas
+    residual = detection.tuned.residual + matched.field.planets(detection.sources[own, 1:], detection.sources[own, 0])
+    noise, template = source_covariances(likelihood, centre_mas, candidate.flux, matched)
+    reach_mas = min(_REACH_SIGMA * np.sqrt(np.diag(noise)[1:].max()), likelihood.fwhm_mas)
+    nodes_mas, cells_mas = (np.linspace(-reach_mas, reach_mas, n) for n in (_NODES, _CELLS))
+
+    def snr_and_log_error(offset_mas: np.ndarray) -> tuple[float, float]:
+        gram, (projected,) = matched.normal_equations(np.vstack([offset_mas, detection.sources[~own, 1:]]), residual)
+        free = np.r_[0, 3 : len(gram)]  # all but this source's own slopes
+        covariance = np.linalg.inv(gram[np.ix_(free, free)])
+        return covariance[0] @ projected[free] / np.sqrt(covariance[0, 0]), np.log(covariance[0, 0]) / 2
+
+    values = np.array([[snr_and_log_error(centre_mas + np.array([e, n])) for n in nodes_mas] for e in nodes_mas])
+    snr, log_error = (
+        interpolate.RectBivariateSpline(nodes_mas, nodes_mas, plane, kx=5, ky=5)(cells_mas, cells_mas).ravel()
+        for plane in np.moveaxis(values, -1, 0)
+    )
+    assert likelihood.rescaling is not None
+    factor, dof = (likelihood.at(plane, centre_mas) for plane in (likelihood.rescaling, likelihood.degrees_of_freedom))
+    scales = factor * np.sqrt(dof / rng.chisquare(dof, count))
+    cells = np.array([_pick((snr / s) ** 2 / 2 + special.log_ndtr(snr / s) + log_error, rng) for s in scales])
+    sizes = stats.truncnorm.rvs(-snr[cells] / scales, np.inf, snr[cells], scales, random_state=rng)
+    step_mas = cells_mas[1] - cells_mas[0]
+    offsets_mas = cells_mas[np.stack(np.divmod(cells, _CELLS), -1)] + step_mas * rng.uniform(-0.5, 0.5, (count, 2))
+
+    errors = rng.multivariate_normal(np.zeros(3), template, count)
+    fluxes = sizes * np.exp(log_error[cells] + errors[:, 0] / candidate.flux)
+    offsets_mas = likelihood.alignment.apply(centre_mas + offsets_mas + errors[:, 1:], rng.normal(size=(count, 4)))
+    return np.column_stack([fluxes, offsets_mas])
+
+
+def _pick(log_weights: np.ndarray, rng: np.random.Generator) -> int:
+    return int(rng.choice(log_weights.size, p=special.softmax(log_weights)))

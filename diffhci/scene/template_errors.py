@@ -1,0 +1,48 @@
+"""How a source's true image may differ from the one that the nominal optics give."""
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from diffhci.core.frames import Frames
+from diffhci.optics.response import AbstractResponse, OpticalResponse
+from diffhci.scene.psf_model import POINTING_UNIT_MAS
+from diffhci.scene.screens import screen
+
+_WAVEFRONT_ERROR_M = 40e-9
+_SCREENS, _COSINES = 8, 16
+
+
+def template_errors(response: AbstractResponse, frames: Frames, offset_mas: np.ndarray) -> list[np.ndarray]:
+    """Changes to the frames of a source of unit flux, whose squares add up to their variance.
+
+    They are the star's offset from the mask, which changes the transmission, and errors in the wavefront.
+    Nothing is known of the errors in a measured PSF.
+    """
+    if not isinstance(response, OpticalResponse):
+        return []
+    optics, xy, rng = response.optics, frames.pixel(offset_mas), np.random.default_rng(0)
+    nominal = _images(response, xy, frames.star_xy)
+    steps_px = POINTING_UNIT_MAS * np.eye(2) / frames.pixel_scale_mas
+    changes = [
+        (_images(response, xy, frames.star_xy + s) - _images(response, xy, frames.star_xy - s)) / 2 for s in steps_px
+    ]
+    stop = np.asarray(optics.lyot_stop)
+    plane = np.stack([np.ones(stop.shape), *np.indices(stop.shape)], axis=-1)
+    for _ in range(_SCREENS):
+        opd_m = _WAVEFRONT_ERROR_M * optics.cut(screen(rng.normal(size=(_COSINES,) * 2), len(optics.axis_m)))
+        # A tilt moves the star as much as the source.
+        opd_m -= plane @ np.linalg.lstsq((stop[..., None] * plane).reshape(-1, 3), (stop * opd_m).ravel())[0]
+        changed = jax.device_put((np.asarray(optics.opd_after_m) + opd_m).astype(optics.opd_after_m.dtype))
+        other = eqx.tree_at(lambda r: r.optics.opd_after_m, response, changed)
+        changes.append((_images(other, xy, frames.star_xy) - nominal) / np.sqrt(_SCREENS))
+    return changes
+
+
+def _images(response: AbstractResponse, xy: np.ndarray, mask_xy: np.ndarray) -> np.ndarray:
+    return np.array([_image(response, *pair) for pair in zip(xy, mask_xy, strict=True)])
+
+
+@eqx.filter_jit
+def _image(response: AbstractResponse, xy: np.ndarray, mask_xy: np.ndarray) -> jax.Array:
+    return response.image(xy, mask_xy)  # type: ignore[arg-type]
