@@ -30,7 +30,7 @@ from diffhci.scene.psf_model import PSFModel
 from diffhci.scene.screens import cosine_modes
 
 MAX_SCIENCE_FRAMES = 8
-_FIRST_ROUNDS, _LATER_ROUNDS = 4, 2
+_FIRST_ROUNDS, _LATER_ROUNDS = 3, 2
 _MAX_LINEARISATIONS = 3
 _SECOND_ORDER_CHI2 = 30.0
 _LIBRARY_MODES = 12

@@ -11,7 +11,7 @@ from diffhci.core.frames import Frames
 from diffhci.core.gaussian import StackNoise, pixel_precision
 
 _UPDATES_PER_ROUND = 2
-_POOLING_DOF = 4.0  # how strongly a frame's scale is drawn to that of all frames
+_POOLING_DOF = 1.0  # how strongly a frame's scale is drawn to that of all frames
 _START_WEIGHT = 0.5  # and a noise term to its starting value
 _MIN_SCALE = 0.02
 _DRAWS = 6

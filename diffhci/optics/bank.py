@@ -17,7 +17,7 @@ from diffhci.optics.masks import RoundMask, Samples
 from diffhci.optics.outlines import turning
 
 MIN_TRANSMISSION = 0.02
-_ROUND_STEP_PX, _ROUND_KERNELS = 3, 14
+_ROUND_NODES, _ROUND_GRADING, _ROUND_KERNELS = 21, 1.8, 14
 _FINEST_STEP, _STEP_GROWTH, _WIDEST_STEP = 0.35, 0.3, 8.0  # in wavelengths / diameter, and per distance from an edge
 _MAX_KERNELS, _UNEXPLAINED = 28, 3e-5
 
@@ -70,10 +70,10 @@ def _cached_bank(key: _Identity) -> TemplateBank:
 
 
 def _round_bank(optics: Coronagraph) -> TemplateBank:
-    """An even lattice. Beyond the mask's edge the image no longer changes."""
+    """A lattice that is densest at the centre. Beyond the mask's edge the image no longer changes."""
     scale_mas = np.array(optics.detector.pixel_scale_mas)
-    reach = math.ceil(min(optics.mask.radius_mas / scale_mas.min(), max(optics.detector.shape) / 2) / _ROUND_STEP_PX)
-    nodes = _ROUND_STEP_PX * np.arange(-reach, reach + 1.0)
+    reach = min(optics.mask.radius_mas / scale_mas.min(), max(optics.detector.shape) / 2) + 1
+    nodes = reach * np.sinh(_ROUND_GRADING * np.linspace(-1, 1, _ROUND_NODES)) / np.sinh(_ROUND_GRADING)
     spline = interpolate.make_interp_spline(nodes, np.eye(nodes.size), k=5)
 
     kernels, amounts = _components(_lattice_images(optics, _lattice(nodes, nodes)), _ROUND_KERNELS, 0.0)
