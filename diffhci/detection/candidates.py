@@ -65,7 +65,8 @@ def source_covariances(
     likelihood: LikelihoodMap, offset_mas: np.ndarray, flux: float, matched: MatchedFilter
 ) -> tuple[np.ndarray, np.ndarray]:
     """Of a source's flux, east and north: that due to noise, and that due to errors in its template."""
-    errors = template_errors(matched.field.response, matched.field.frames, offset_mas)
+    field = matched.field
+    errors = template_errors(field.response, field.frames, offset_mas, field.pointing_mas)
     gram, projected = matched.normal_equations(offset_mas[None], *errors)
     inverse, per_flux = np.linalg.inv(gram), np.array([1, 1 / flux, 1 / flux])
     shifts = flux * per_flux * (projected @ inverse)

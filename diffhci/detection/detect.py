@@ -46,7 +46,7 @@ class Detection:
     converged: bool
 
 
-def detect(tune: Callable[[np.ndarray], AbstractTuned], field: Field, **labels: Any) -> Detection:
+def detect(tune: Callable[[Sources], AbstractTuned], field: Field, **labels: Any) -> Detection:
     """Tune the method, fit the bright sources, and calibrate the map on what is left.
 
     The sources then return to the map at their fitted places and fluxes, so it is unbiased for them
@@ -55,10 +55,10 @@ def detect(tune: Callable[[np.ndarray], AbstractTuned], field: Field, **labels: 
     frames, grid, fwhm_mas = field.frames, field.grid, field.response.fwhm_mas
     if not field.seen.any():
         raise InputError("No position round the star has enough good pixels to search.")
-    tuned = tune(frames.data)
+    tuned = tune(np.zeros((0, 3)))
     sources, extended, converged = tuned.fit(np.zeros((0, 3)))
     if len(sources):
-        tuned = tune(without_sources(field, sources))
+        tuned = tune(sources)
         sources, extended, converged = tuned.fit(sources)
     data, matched = without_sources(field, sources), tuned.matched
     throughput = tuned.throughput(data)

@@ -15,8 +15,9 @@ from diffhci.core.errors import InputError
 from diffhci.core.frames import Frames
 from diffhci.core.sky import SkyGrid
 from diffhci.core.spline import cubic_kernel, filled_at, resample
-from diffhci.optics.response import AbstractResponse, TemplateBank
+from diffhci.optics.response import AbstractResponse, TemplateBank, response_image
 from diffhci.scene.scene import source_frames
+from diffhci.scene.template_errors import POINTING_ERROR_MAS
 
 _SAMPLES_PER_FWHM = 4
 _HIGH_PASS_FWHM = 1.0
@@ -27,10 +28,11 @@ class Field:
 
     With ``high_pass``, residuals and templates pass through the same filter. It removes the smooth light that
     no speckle model describes, and so brings the noise closer to the white noise that a filter assumes.
+    Templates take the star to be on the mask's centre, and ``pointing_mas`` is the error of that, per axis.
     """
 
     def __init__(self, frames: Frames, response: AbstractResponse, *, high_pass: bool = True) -> None:
-        self.frames, self.response = frames, response
+        self.frames, self.response, self.pointing_mas = frames, response, POINTING_ERROR_MAS
         scale_mas = min(frames.pixel_scale_mas)
         star_xy = frames.star_xy.mean(axis=0)
         room_px = np.minimum(star_xy, np.array(frames.shape[::-1]) - 1 - star_xy).min()
@@ -72,6 +74,10 @@ class Field:
         for offset_mas, flux in zip(offsets_mas, fluxes, strict=True):
             light += np.float32(flux) * np.asarray(_source_frames(self.response, self.frames, offset_mas))
         return light
+
+    def image(self, xy: np.ndarray, mask_xy: np.ndarray) -> np.ndarray:
+        """A source of unit flux at a pixel."""
+        return np.asarray(response_image(self.response, xy, mask_xy))
 
     def to_sky(self, image: np.ndarray, frame: int, order: int = 3) -> np.ndarray:
         """One frame's image, turned north up on ``grid``."""

@@ -61,12 +61,11 @@ def starlight(model: PSFModel) -> np.ndarray:
 
 
 def misfits(model: PSFModel, frames: Frames) -> np.ndarray:
-    """The share of each frame's light that the model gets wrong, on the tenth of its pixels that should be brightest."""
-    images = starlight(model)
+    """The share of each frame's light that the model gets wrong, beyond the noise, in its brightest tenth."""
+    images, sigma = starlight(model), with_measured_errors(frames, model).sigma
     bright = frames.good & (images > np.quantile(images, 0.9, axis=(1, 2), keepdims=True))
-    return np.sum(bright * np.abs(frames.data - images), axis=(1, 2)) / np.sum(
-        bright * np.abs(frames.data), axis=(1, 2)
-    )
+    missed = np.maximum(np.abs(frames.data - images) - 2 * sigma, 0)
+    return np.sum(bright * missed, axis=(1, 2)) / np.sum(bright * np.abs(frames.data), axis=(1, 2))
 
 
 def _joined(parts: list[Any]) -> Array:

@@ -1,47 +1,168 @@
-"""Sources in the reference frames, which show in the science frames as dark ones fixed on the detector."""
+"""Point sources as part of the nuisance: the errors in a bright one's image, and the references' own companions."""
 
+import dataclasses
+from collections.abc import Sequence
+
+import jax
 import numpy as np
-from scipy import ndimage
+from scipy import ndimage, optimize
 
+from diffhci.core.frames import Frames
 from diffhci.core.gaussian import StackNoise
 from diffhci.core.radial import radial_scatter
-from diffhci.core.sky import offset_from_pixel
 from diffhci.detection.field import Field
+from diffhci.detection.sources import Sources
+from diffhci.flip.calibration import starlight
+from diffhci.flip.modes import STAR, Modes, principal_mixing
+from diffhci.flip.references import merged
+from diffhci.flip.scales import Group
+from diffhci.flip.stack import Stack
+from diffhci.optics.response import OpticalResponse
+from diffhci.scene.psf_model import POINTING_UNIT_MAS, PSFModel
 
-MAX_COMPANIONS = 24
-_FOUND_SNR = 5.0
-_STEP_PX = 0.5
+PLANET = "science source"
+"""How the names begin of the groups that detection takes over: the flux and position of the target's sources."""
+
+_MAX_FOUND, _FOUND_SNR = 24, 5.0
+_DISTURBING_SNR, _MAX_DISTURBING = 20.0, 5  # S/N here is against one frame's errors alone
+_SHAPED_SNR, _MAX_SHAPED = 100.0, 3  # from which the errors in a source's image show
+_SHAPE_UNITS = 15.0  # of the star's modes, such as nanometres: how far the nominal optics are from the true ones
+_MAX_SHAPE_MODES = 160
+_STEPS_PX = 0.5 * np.array([(0, 0), (1, 0), (-1, 0), (0, 1), (0, -1), (1, 1)])
+_FREE = 10.0  # times a companion's flux
 
 
-def find_companions(field: Field, noise: StackNoise, residuals: np.ndarray, known_px: np.ndarray) -> np.ndarray:
-    """The (x, y) offsets from the star of the darkest new peaks, unless a bright one could have caused them."""
+@dataclasses.dataclass(frozen=True)
+class Companion:
+    """A source on the same pixels in some frames of a stack.
+
+    Attributes:
+        offset_px: Its (x, y) from the star.
+        frames: One for the frames that hold it, and zero for the others.
+        free: Images that span its flux and position, and in merged references its smearing.
+        shapes: How its true image may differ from ``image`` besides.
+    """
+
+    offset_px: np.ndarray
+    frames: np.ndarray
+    image: np.ndarray
+    free: np.ndarray
+    shapes: np.ndarray
+
+
+def in_science(field: Field, stack: Stack, sources: Sources) -> list[Companion]:
+    """One for each frame of each source that is bright enough to disturb the fit of the nuisance."""
+    frames, sigma, companions = field.frames, stack.frames.sigma, []
+    lights = [field.planets(source[None, 1:], source[:1]) for source in sources]
+    snr = np.array([np.linalg.norm(light / sigma[: len(frames)], axis=(1, 2)).max() for light in lights])
+    for rank, k in enumerate(np.argsort(-snr)[: min(np.count_nonzero(snr > _DISTURBING_SNR), _MAX_DISTURBING)]):
+        for frame, (xy, star_xy) in enumerate(zip(frames.pixel(sources[k, 1:]), frames.star_xy, strict=True)):
+            own = sources[k, 0] * _with_slopes(field, xy, star_xy)
+            shaped = snr[k] > _SHAPED_SNR and rank < _MAX_SHAPED
+            shapes = _shapes(field, stack.modes, xy, star_xy, own, sigma[frame]) if shaped else own[:0]
+            companions.append(Companion(xy - star_xy, np.eye(len(sigma))[frame], own[0], own, shapes))
+    return companions
+
+
+def in_references(
+    field: Field, stack: Stack, noise: StackNoise, residuals: np.ndarray, known: Sequence[Companion]
+) -> list[Companion]:
+    """The darkest new peaks that are fixed on the detector, which is how such sources show in the science frames."""
+    count, star_xy, found = len(field.frames), field.frames.star_xy.mean(axis=0), list(known)
+    weighted, holding = noise.solve(residuals), (np.arange(len(residuals)) >= count) * 1.0
+    sigma = stack.frames.sigma[count:].min(axis=0)
+    for xy in _dark_peaks(field, noise, weighted):
+        if len(found) == _MAX_FOUND or is_among(xy - star_xy, found, field):
+            continue
+        images = np.array([field.image(xy + step, star_xy) for step in _STEPS_PX], float)
+        signal = np.outer(holding, images[0])
+        flux = abs(np.sum(signal * weighted) / np.sum(signal * noise.solve(signal)))
+        own = flux * _with_slopes(field, xy, star_xy)
+        shaped = np.linalg.norm(own[0] / sigma) > _SHAPED_SNR and len(found) < _MAX_SHAPED
+        shapes = _shapes(field, stack.modes, xy, star_xy, own, sigma) if shaped else own[:0]
+        found.append(Companion(xy - star_xy, holding, own[0], _FREE * flux * images, shapes))
+    return found[len(known) :]
+
+
+def is_among(offset_px: np.ndarray, companions: Sequence[Companion], field: Field) -> bool:
+    return any(np.linalg.norm(offset_px - other.offset_px) < field.fwhm_px / 2 for other in companions)
+
+
+def disturbing(companions: Sequence[Companion], stack: Stack) -> list[Companion]:
+    """Those of the references' companions that a fit of the wavefront would turn into speckles."""
+    sigma = stack.frames.sigma[stack.n_science :].min(axis=0)
+    return [companion for companion in companions if np.linalg.norm(companion.image / sigma) > _DISTURBING_SNR]
+
+
+def without_companions(reference: Frames, companions: Sequence[Companion], field: Field, stack: Stack) -> Frames:
+    """Roughly, with each one's flux fitted in each frame: it may belong to only some of the stars."""
+    science, data = merged(stack.frames[: stack.n_science]), reference.data.copy()
+    star_xy, offsets_px = field.frames.star_xy.mean(axis=0), np.array([c.offset_px for c in companions])
+    templates = np.array([field.image(star_xy + offset_px, star_xy) for offset_px in offsets_px], float)
+    for k, shift_px in enumerate(stack.shifts_px):
+        weights = (stack.library.good[k] & science.good[0]) / np.sqrt(stack.light + np.median(stack.light))
+        design, excess = (templates * weights).reshape(len(templates), -1), stack.library.data[k] - science.data[0]
+        fluxes = optimize.nnls(design.T, (weights * excess).ravel())[0] / stack.ratios[k]
+        for flux, offset_px in zip(fluxes, offsets_px, strict=True):
+            data[k] -= reference.good[k] * flux * field.image(star_xy + offset_px - shift_px, star_xy - shift_px)
+    return reference.replace(data=data)
+
+
+def companion_groups(companions: Sequence[Companion], stack: Stack) -> dict[str, Group]:
+    """The modes of all companions. Only so many shapes are kept, as the cost grows with the cube of their number."""
+    strengths = [np.linalg.norm(c.shapes / stack.frames.sigma[np.argmax(c.frames)], axis=(1, 2)) for c in companions]
+    weakest = np.sort(np.concatenate([np.zeros(_MAX_SHAPE_MODES + 1), *strengths]))[-_MAX_SHAPE_MODES - 1]
+    groups = {}
+    for number, (companion, strength) in enumerate(zip(companions, strengths, strict=True), 1):
+        kind = PLANET if np.argmax(companion.frames) < stack.n_science else "reference source"
+        groups[f"{kind} {number}"] = Group(companion.free, companion.frames, learned=False)
+        groups[f"shape of source {number}"] = Group(companion.shapes[strength > weakest], companion.frames)
+    return {name: group for name, group in groups.items() if len(group.images)}
+
+
+def companion_light(companions: Sequence[Companion], stack: Stack) -> np.ndarray:
+    return sum((c.frames[:, None, None] * c.image for c in companions), np.zeros(stack.frames.data.shape))
+
+
+def _with_slopes(field: Field, xy: np.ndarray, star_xy: np.ndarray) -> np.ndarray:
+    """A source of unit flux, and its slopes per pixel."""
+    slopes = [field.image(xy + step, star_xy) - field.image(xy - step, star_xy) for step in 0.05 * np.eye(2)]
+    return np.array([field.image(xy, star_xy), *np.multiply(slopes, 10)], float)
+
+
+def _shapes(
+    field: Field, modes: Modes, xy: np.ndarray, star_xy: np.ndarray, own: np.ndarray, sigma: np.ndarray
+) -> np.ndarray:
+    """The star's modes for a source off the mask, less what mimics its ``own`` images, if noise does not hide them."""
+    assert isinstance(field.response, OpticalResponse)
+    optics = field.response.optics
+    pointing = (xy - star_xy)[None] * optics.detector.pixel_scale_mas / POINTING_UNIT_MAS
+    model = PSFModel.nominal(optics, [xy], 1.0, 0.0, np.ones(len(optics.wavelengths_m)))
+    model = model.replace(pointing=jax.device_put(pointing))
+    groups = modes.at(model).images
+    shapes = np.concatenate([images * (1 if name == STAR else _SHAPE_UNITS) for name, images in groups.items()])
+    shapes *= own[0].sum() / starlight(model).sum()
+    level = np.hypot(sigma, 0.01 * own[0])
+    mimicked = np.linalg.lstsq(*((images / level).reshape(len(images), -1).T for images in (own, shapes)))[0]
+    shapes -= np.tensordot(mimicked.T, own, 1)
+    shapes = np.tensordot(principal_mixing(shapes / level, 1e-8), shapes, 1)
+    return shapes[np.linalg.norm(shapes / level, axis=(1, 2)) > 0.5]
+
+
+def _dark_peaks(field: Field, noise: StackNoise, weighted: np.ndarray) -> np.ndarray:
+    """Their pixels, darkest first; none if a bright peak could have caused them."""
     frames, count = field.frames, len(field.frames)
-    star_xy = frames.star_xy.mean(axis=0)
-    weighted = noise.solve(residuals)[:count].sum(axis=0).reshape(frames.shape)
-    weights = noise.precision[:count, :count].sum(axis=(0, 1)).reshape(frames.shape)
+    planes = weighted[:count].sum(axis=0), noise.precision[:count, :count].sum(axis=(0, 1))
     b, a = (
-        field.correlator(bank)(image, star_xy)
-        for image, bank in ((weighted, field.bank), (weights, field.squared_bank))
+        field.correlator(bank)(plane.reshape(frames.shape), frames.star_xy.mean(axis=0))
+        for plane, bank in zip(planes, (field.bank, field.squared_bank), strict=True)
     )
     snr = np.where(frames.separations_mas() > field.response.inner_mas, b / np.sqrt(np.maximum(a, 1e-9 * a.max())), 0)
     standing_out = snr / radial_scatter(snr, frames.separations_mas(), 1.5 * field.response.fwhm_mas)
     lowest = snr == ndimage.minimum_filter(snr, 3)
     rows, columns = np.nonzero(lowest & (standing_out < -_FOUND_SNR) & (snr < min(0.7 * snr.min(), -snr.max())))
-    found_px = np.array([_refined(snr, x, y) for x, y in zip(columns, rows, strict=True)]).reshape(-1, 2) - star_xy
-    distances = np.linalg.norm(found_px[:, None] - known_px, axis=-1)
-    return found_px[np.all(distances > field.fwhm_px / 2, axis=1)]
-
-
-def companion_modes(field: Field, places_px: np.ndarray, starlight: np.ndarray) -> np.ndarray:
-    """Each source's image, with its slopes and curvatures, in units as bright as the brightest speckle."""
-    frame, modes = field.frames[0], []
-    steps = _STEP_PX * np.array([(0, 0), (1, 0), (-1, 0), (0, 1), (0, -1), (1, 1)])
-    alone = Field(frame, field.response, high_pass=False)
-    for place_px in places_px:
-        offsets_mas = offset_from_pixel(place_px + steps, 0, np.array(frame.pixel_scale_mas), frame.angle_deg[0])
-        images = np.array([alone.planets(offset_mas[None], np.ones(1))[0] for offset_mas in offsets_mas], float)
-        modes.append(images * starlight.max() / images.max())
-    return np.concatenate(modes)
+    order = np.argsort(snr[rows, columns])
+    return np.array([_refined(snr, x, y) for x, y in zip(columns[order], rows[order], strict=True)]).reshape(-1, 2)
 
 
 def _refined(image: np.ndarray, x: int, y: int) -> np.ndarray:

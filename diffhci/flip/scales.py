@@ -42,17 +42,16 @@ class Nuisance:
 
     Each pixel has a static value that all frames share. On top of it each frame has read noise, photon noise
     and a pattern in proportion to the starlight, and the science frames share one more such pattern, which
-    is large when the references fell on other pixels. Updates are MacKay's (1992, Neural Comput. 4, 415).
+    is large when the references fell on other pixels. Bright companions, given as ``other_light``, bring a pattern
+    of their own. Updates are MacKay's (1992, Neural Comput. 4, 415).
     """
 
-    def __init__(self, residuals: Frames, n_science: int, starlight: np.ndarray, fwhm_px: float) -> None:
+    def __init__(
+        self, residuals: Frames, n_science: int, starlight: np.ndarray, other_light: np.ndarray, fwhm_px: float
+    ) -> None:
         count, light = len(residuals), starlight.ravel()
-        self._shape, self._good, self._rng = (
-            residuals.shape,
-            residuals.good.reshape(count, -1),
-            np.random.default_rng(0),
-        )
-        self._fwhm_px = fwhm_px
+        self._shape, self._good, self._fwhm_px = residuals.shape, residuals.good.reshape(count, -1), fwhm_px
+        self._rng = np.random.default_rng(0)
         self._terms: list[_Term] = []
         floors = []
         for alone, sigma, good in zip(np.eye(count), residuals.sigma.reshape(count, -1), self._good, strict=True):
@@ -64,6 +63,9 @@ class Nuisance:
                 photon = floors[-1] * np.sqrt(light / np.quantile(light, 0.8))  # the file had no errors to go by
             self._terms += [_Term(read, alone, 1.0), _Term(photon, alone, 1.0), _Term(light, alone, 0.003)]
         self._terms.append(_Term(light, (np.arange(count) < n_science) * 1.0, 0.003))
+        self._patterns = [2, len(self._terms) - 2, len(self._terms) - 1]
+        others = zip(other_light.reshape(count, -1), np.eye(count), strict=True)
+        self._terms += [_Term(image, alone, 0.01) for image, alone in others if image.any()]
         self._static = _Term(light + np.median(light) + 10 * max(floors), np.ones(count), _UNKNOWN_STATIC)
         self._sizes = np.array([term.start for term in self._terms])
         self._outliers = np.zeros(self._good.shape)
@@ -72,7 +74,7 @@ class Nuisance:
     @property
     def pattern_change(self) -> float:
         """The share of the starlight by which the pixel pattern differs between the science and the other frames."""
-        return float(np.sqrt(self._sizes[-1] ** 2 + self._sizes[2] ** 2 + self._sizes[-2] ** 2))
+        return float(np.linalg.norm(self._sizes[self._patterns]))
 
     def covariance(self) -> np.ndarray:
         """Of each pixel between frames, without the modes."""
@@ -83,7 +85,7 @@ class Nuisance:
 
     def model(self, groups: Mapping[str, Group], frames: slice = slice(None)) -> StackNoise:
         """The noise of some of the frames, at the present scales."""
-        self.scales = {name: self.scales.get(name, group.start) for name, group in groups.items()}
+        self.scales = {name: group.start for name, group in groups.items()} | self.scales
         modes = np.concatenate([group.images for group in groups.values()]).reshape(-1, self._good.shape[1])
         precision = pixel_precision(self.covariance()[frames, frames], self._good[frames])
         return StackNoise(modes, precision, self._by_mode(groups)[frames])

@@ -11,8 +11,8 @@ from scipy import ndimage
 
 from diffhci.core.errors import InputError
 from diffhci.core.frames import Frames
+from diffhci.core.integrations import CLIP_SIGMA, mean_of_integrations
 from diffhci.io.exposure import Exposure, read_exposure
-from diffhci.io.integrations import CLIP_SIGMA, mean_of_integrations
 
 _SAME_VISIT_DAYS = 7.0
 _RAW_MIRI_SKY = 30  # times its noise

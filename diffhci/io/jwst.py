@@ -9,12 +9,12 @@ from astropy.io import fits
 
 from diffhci.core.errors import InputError
 from diffhci.core.frames import Frames
+from diffhci.core.integrations import mean_of_integrations
 from diffhci.core.sky import MAS_PER_RADIAN, offset_from_pixel
 from diffhci.io.background import Backgrounds
 from diffhci.io.exposure import Exposure
 from diffhci.io.fits_file import pixel_to_sky_mas
 from diffhci.io.folder import FORMAT_VERSION, PathLike
-from diffhci.io.integrations import mean_of_integrations
 from diffhci.optics.catalogue import at_place, for_band, instrument_name, split_place
 from diffhci.optics.instrument import Instrument
 from diffhci.scene.locate import locate_star

@@ -2,7 +2,7 @@
 
 import abc
 import math
-from typing import Self
+from typing import Any, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -126,6 +126,11 @@ class MeasuredResponse(AbstractResponse):
         xy = pixel_positions((2 * half + 1,) * 2) - half + self.centre_xy
         kernel = ndimage.map_coordinates(self.coefficients, [xy[..., 1], xy[..., 0]], prefilter=False)
         return TemplateBank(kernel[None], lambda x, y: np.ones((1, len(y), len(x))))
+
+
+@eqx.filter_jit
+def response_image(response: AbstractResponse, xy: Any, star_xy: Any) -> Array:
+    return response.image(xy, star_xy)
 
 
 def _half_maximum_width(psf: np.ndarray) -> float:

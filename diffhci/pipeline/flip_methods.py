@@ -1,21 +1,24 @@
 """Both forms of FLIP as methods of ``reduce``, with the checks on how well they fit."""
 
+import functools
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from diffhci.core.errors import InputError
+from diffhci.core.frames import Frames
 from diffhci.flip import paper
 from diffhci.flip.calibration import CalibratedModel, calibrate_model, fit_stars, misfits
 from diffhci.flip.drift import Drift
 from diffhci.flip.marginal import Flip
+from diffhci.flip.pointings import by_pointing
 from diffhci.flip.recipe import PAPER_RECIPE, Recipe
 from diffhci.optics.coronagraph import Coronagraph
 from diffhci.pipeline.prepared import MethodInputs, Prepared, subtraction
 from diffhci.pipeline.result import Record
 from diffhci.scene.nominal import optics_for
-from diffhci.scene.psf_model import OPD_UNIT_M
+from diffhci.scene.psf_model import OPD_UNIT_M, PSFModel
 
 _POOR_FIT = 0.25
 _STAR_MISPLACED_PX = 0.25
@@ -23,63 +26,64 @@ _PATTERN_CHANGED = 0.02
 
 
 def flip(inputs: MethodInputs) -> Prepared:
-    science, reference, record = inputs.science, inputs.reference, inputs.record
-    calibration = _checked_calibration(inputs, "flip")
-    if calibration is None:
-        assert reference is not None
-        calibration = CalibratedModel(calibrate_model(reference), reference)
-    elif reference is not None:
-        calibration = CalibratedModel(fit_stars(calibration.model, reference), reference)
+    calibration, reference = _checked_calibration(inputs, "flip"), inputs.reference
+    calibrate: Callable[[Frames], PSFModel] = calibrate_model
+    if reference is not None:
+        if calibration is not None:  # the instrument is then the user's, and only the stars are fitted
+            calibrate = functools.partial(fit_stars, calibration.model)
+        calibration = CalibratedModel(calibrate(reference), reference)
+    assert calibration is not None
     spectrum = inputs.star.relative_f_nu(calibration.model.optics.wavelengths_m)
-    method = Flip(science, calibration, inputs.response, spectrum)
-    if (library := calibration.reference) is not None:
-        kept = np.sort(np.concatenate(method.groups))
-        aside = np.delete(np.arange(len(library)), kept).tolist()
-        record.diagnostics |= {"references_set_aside": aside, "reference_shifts_px": method.shifts_px}
+    method = Flip(by_pointing(inputs.science), calibration, inputs.response, spectrum, calibrate)
+    if calibration.reference is not None:
+        aside = np.delete(np.arange(len(calibration.reference)), method.kept).tolist()
+        inputs.record.diagnostics["references_set_aside"] = aside
         if aside:
-            record.warn(
+            inputs.record.warn(
                 f"Reference frames {aside} (from 0) were set aside: they match the science frames far worse than "
                 "the others. They may show a disc or a companion, or date from another state of the instrument."
             )
-            if inputs.calibration is None:
-                calibration = CalibratedModel(calibrate_model(library[kept]), library[kept])
-                method = Flip(science, calibration, inputs.response, spectrum)
-    check_calibration(calibration, record)
-    _check_star(np.asarray(method.model.position), record)
-    record.diagnostics["science_misfit"] = missed = misfits(method.model, method.field.frames)
+    return Prepared(method.field, method, lambda _: _report(method, inputs.record))
+
+
+def _report(method: Flip, record: Record) -> Drift:
+    """Record what the last fit found, and warn of what it could not explain."""
+    joint, stack, drift = method.joint, method.stack, method.joint.drift()
+    missed, change = misfits(stack.model, method.starlit), joint.nuisance.pattern_change
+    places_px = np.array([companion.offset_px for companion in method.companions])
+    check_calibration(method.calibration, record)
+    _check_star(np.asarray(stack.model.position), record)
+    record.diagnostics |= {
+        "reference_shifts_px": stack.shifts_px,
+        "science_misfit": missed,
+        "pointing_error_mas": method.field.pointing_mas,
+        "drift_rms_nm": drift.rms_nm,
+        "pixel_pattern_change": change,
+        "linearisations": joint.linearisations,
+        "reference_sources_px": places_px,
+        "nuisance_scales": {name: scales.round(2) for name, scales in joint.nuisance.scales.items()},
+    }
     if not missed.max() < _POOR_FIT:
         record.warn(
             f"The calibrated optics miss {missed.max():.0%} of the light in science frame {missed.argmax()} (from 0). "
             "Is that star faint, saturated, double or far off the mask, or is there a bright disc or background?"
         )
-
-    def finish(_: Any) -> Drift:
-        fit = method.fit
-        record.diagnostics |= {
-            "drift_rms_nm": fit.drift.rms_nm,
-            "pixel_pattern_change": fit.pattern_change,
-            "linearisations": fit.linearisations,
-            "reference_sources_px": fit.companions_px,
-            "nuisance_scales": {name: scales.round(2) for name, scales in fit.scales.items()},
-        }
-        if not fit.settled:
-            record.warn(
-                f"The fit of the drift, about {fit.drift.rms_nm.max():.0f} nm, did not settle. The errors allow for "
-                "that, but a reference closer in time, or a wavefront measured near the date (--opd), would go deeper."
-            )
-        if fit.pattern_change > _PATTERN_CHANGED:
-            record.warn(
-                f"Single pixels differ by {fit.pattern_change:.0%} of the starlight between science and reference "
-                "frames, which limits the depth. The stars may lie on other pixels, or have been resampled differently."
-            )
-        if len(fit.companions_px):
-            record.warn(
-                f"The references have light of their own at {len(fit.companions_px)} places, the first at pixel offset "
-                f"{fit.companions_px[0].round(1).tolist()} from the star. It was fitted, which costs depth there."
-            )
-        return fit.drift
-
-    return Prepared(method.field, method, finish)
+    if not joint.settled:
+        record.warn(
+            "The fit of the drift did not settle: the wavefront or the pointing is far from the references'. The "
+            "errors allow for that, but a reference closer in time, or a measured wavefront (--opd), would go deeper."
+        )
+    if change > _PATTERN_CHANGED:
+        record.warn(
+            f"Single pixels differ by {change:.0%} of the starlight between science and reference frames, "
+            "which limits the depth. The stars may lie on other pixels, or have been resampled differently."
+        )
+    if len(places_px):
+        record.warn(
+            f"The references have light of their own at {len(places_px)} place{'s' * (len(places_px) > 1)}, the "
+            f"brightest {places_px[0].round(1).tolist()} pixels from the star. It was fitted, which costs depth there."
+        )
+    return drift
 
 
 def flip_paper(inputs: MethodInputs) -> Prepared:

@@ -9,6 +9,7 @@ from diffhci.core.errors import InputError
 from diffhci.core.frames import Frames
 from diffhci.detection.spikes import find_spikes
 from diffhci.flip.marginal import MAX_SCIENCE_FRAMES
+from diffhci.flip.pointings import pointings
 from diffhci.pipeline.flip_methods import flip, flip_paper
 from diffhci.pipeline.prepared import MethodInputs, Prepared, subtraction
 from diffhci.speckles.klip import AngularKlip, ReferenceKlip, aligned_library
@@ -51,4 +52,4 @@ METHODS = {
 def default_method(science: Frames, *, has_reference: bool, has_recipe: bool) -> str:
     if not (science.instrument and has_reference):
         return "klip"
-    return "flip-paper" if has_recipe or len(science) > MAX_SCIENCE_FRAMES else "flip"
+    return "flip-paper" if has_recipe or len(pointings(science)) > MAX_SCIENCE_FRAMES else "flip"

@@ -9,6 +9,7 @@ import numpy as np
 from diffhci.core.frames import Frames
 from diffhci.detection.field import Field
 from diffhci.detection.method import Method
+from diffhci.detection.sources import Sources, without_sources
 from diffhci.detection.tuned import AbstractTuned, TunedSubtraction
 from diffhci.flip.calibration import CalibratedModel
 from diffhci.flip.drift import Drift
@@ -36,12 +37,12 @@ class Prepared:
 
     Attributes:
         field: Its frames lack any pixels that the method cannot use.
-        tune: Sets the method up for the pixels that it is given.
+        tune: Sets the method up for the frames less the sources that it is given.
         finish: Records what the last such set-up found, and returns the wavefront's drift if it knows that.
     """
 
     field: Field
-    tune: Callable[[np.ndarray], AbstractTuned]
+    tune: Callable[[Sources], AbstractTuned]
     finish: Callable[[Any], Drift | None]
 
 
@@ -54,4 +55,4 @@ def subtraction(method: Method, science: Frames, inputs: MethodInputs) -> Prepar
         record.settings[method.strength_name] = tuned.strength
         record.diagnostics[f"injected_snr_by_{method.strength_name.replace(' ', '_')}"] = tuned.probe_snr
 
-    return Prepared(field, lambda data: TunedSubtraction(method, field, rng, data), finish)
+    return Prepared(field, lambda known: TunedSubtraction(method, field, rng, without_sources(field, known)), finish)

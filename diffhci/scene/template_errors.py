@@ -5,25 +5,29 @@ import jax
 import numpy as np
 
 from diffhci.core.frames import Frames
-from diffhci.optics.response import AbstractResponse, OpticalResponse
-from diffhci.scene.psf_model import POINTING_UNIT_MAS
+from diffhci.optics.response import AbstractResponse, OpticalResponse, response_image
 from diffhci.scene.screens import screen
+
+POINTING_ERROR_MAS = 10.0
+"""Of a usual target acquisition, per axis."""
 
 _WAVEFRONT_ERROR_M = 40e-9
 _SCREENS, _COSINES = 8, 16
 
 
-def template_errors(response: AbstractResponse, frames: Frames, offset_mas: np.ndarray) -> list[np.ndarray]:
+def template_errors(
+    response: AbstractResponse, frames: Frames, offset_mas: np.ndarray, pointing_mas: float
+) -> list[np.ndarray]:
     """Changes to the frames of a source of unit flux, whose squares add up to their variance.
 
-    They are the star's offset from the mask, which changes the transmission, and errors in the wavefront.
+    They are the star's offset from the mask, ``pointing_mas`` per axis, and errors in the wavefront.
     Nothing is known of the errors in a measured PSF.
     """
     if not isinstance(response, OpticalResponse):
         return []
     optics, xy, rng = response.optics, frames.pixel(offset_mas), np.random.default_rng(0)
     nominal = _images(response, xy, frames.star_xy)
-    steps_px = POINTING_UNIT_MAS * np.eye(2) / frames.pixel_scale_mas
+    steps_px = pointing_mas * np.eye(2) / frames.pixel_scale_mas
     changes = [
         (_images(response, xy, frames.star_xy + s) - _images(response, xy, frames.star_xy - s)) / 2 for s in steps_px
     ]
@@ -40,9 +44,4 @@ def template_errors(response: AbstractResponse, frames: Frames, offset_mas: np.n
 
 
 def _images(response: AbstractResponse, xy: np.ndarray, mask_xy: np.ndarray) -> np.ndarray:
-    return np.array([_image(response, *pair) for pair in zip(xy, mask_xy, strict=True)])
-
-
-@eqx.filter_jit
-def _image(response: AbstractResponse, xy: np.ndarray, mask_xy: np.ndarray) -> jax.Array:
-    return response.image(xy, mask_xy)  # type: ignore[arg-type]
+    return np.array([response_image(response, *pair) for pair in zip(xy, mask_xy, strict=True)])
