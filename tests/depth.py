@@ -19,10 +19,10 @@ AU_MIC, HIP_17695, G_7_34 = (1, 2), (3, 4), (5, 6)
 
 # Each case is a science observation and its references.
 SETS = {
-    "A, one reference": [(5, (3,)), (6, (3,)), (4, (3,))],
-    "A, library": [(5, (1, 2, 3, 4)), (6, (1, 2, 3, 4)), (4, (1, 2, 3, 5, 6))],
-    "B, one reference": [(5, (3,)), (6, (3,)), (3, (5,)), (4, (5,))],
-    "B, library": [(5, (1, 2, 3, 4)), (6, (1, 2, 3, 4)), (3, (1, 2, 5, 6)), (4, (1, 2, 5, 6))],
+    "A-one": [(5, (3,)), (6, (3,)), (4, (3,))],
+    "A-library": [(5, (1, 2, 3, 4)), (6, (1, 2, 3, 4)), (4, (1, 2, 3, 5, 6))],
+    "B-one": [(5, (3,)), (6, (3,)), (3, (5,)), (4, (5,))],
+    "B-library": [(5, (1, 2, 3, 4)), (6, (1, 2, 3, 4)), (3, (1, 2, 5, 6)), (4, (1, 2, 5, 6))],
 }
 
 
@@ -45,6 +45,10 @@ def ring_templates(data, number, band):
 
 def depth(fluxes):
     return 5 * np.sqrt(np.mean(np.square(fluxes), axis=-1))
+
+
+def map_depth(likelihood):
+    return depth(likelihood.flux_at(RINGS_MAS))
 
 
 def noise_floor(data, number, band):

@@ -29,6 +29,7 @@ _SHAPED_SNR, _MAX_SHAPED = 100.0, 3  # from which the errors in a source's image
 _SHAPE_UNITS = 15.0  # of the star's modes, such as nanometres: how far the nominal optics are from the true ones
 _MAX_SHAPE_MODES = 160
 _STEPS_PX = 0.5 * np.array([(0, 0), (1, 0), (-1, 0), (0, 1), (0, -1), (1, 1)])
+_POSITION_STEPS = 4
 _FREE = 10.0  # times a companion's flux
 
 
@@ -71,16 +72,19 @@ def in_references(
     count, star_xy, found = len(field.frames), field.frames.star_xy.mean(axis=0), list(known)
     weighted, holding = noise.solve(residuals), (np.arange(len(residuals)) >= count) * 1.0
     sigma = stack.frames.sigma[count:].min(axis=0)
-    for xy in _dark_peaks(field, noise, weighted):
-        if len(found) == _MAX_FOUND or is_among(xy - star_xy, found, field):
+    for xy in _dark_peaks(field, noise, weighted)[: _MAX_FOUND - len(found)]:
+        for _ in range(_POSITION_STEPS):
+            signals = holding[:, None] * _with_slopes(field, xy, star_xy).reshape(3, 1, -1)
+            gram = np.einsum("skp,tkp->st", signals, [noise.solve(signal) for signal in signals])
+            flux, *moves = np.linalg.solve(gram, np.einsum("skp,kp->s", signals, weighted))
+            xy = xy + np.clip(np.divide(moves, flux), -0.5, 0.5)
+        if not flux > 0 or is_among(xy - star_xy, found, field):
             continue
-        images = np.array([field.image(xy + step, star_xy) for step in _STEPS_PX], float)
-        signal = np.outer(holding, images[0])
-        flux = abs(np.sum(signal * weighted) / np.sum(signal * noise.solve(signal)))
         own = flux * _with_slopes(field, xy, star_xy)
+        free = [_FREE * flux * field.image(xy + step, star_xy) for step in _STEPS_PX]
         shaped = np.linalg.norm(own[0] / sigma) > _SHAPED_SNR and len(found) < _MAX_SHAPED
         shapes = _shapes(field, stack.modes, xy, star_xy, own, sigma) if shaped else own[:0]
-        found.append(Companion(xy - star_xy, holding, own[0], _FREE * flux * images, shapes))
+        found.append(Companion(xy - star_xy, holding, own[0], np.array(free, float), shapes))
     return found[len(known) :]
 
 
@@ -161,12 +165,4 @@ def _dark_peaks(field: Field, noise: StackNoise, weighted: np.ndarray) -> np.nda
     standing_out = snr / radial_scatter(snr, frames.separations_mas(), 1.5 * field.response.fwhm_mas)
     lowest = snr == ndimage.minimum_filter(snr, 3)
     rows, columns = np.nonzero(lowest & (standing_out < -_FOUND_SNR) & (snr < min(0.7 * snr.min(), -snr.max())))
-    order = np.argsort(snr[rows, columns])
-    return np.array([_refined(snr, x, y) for x, y in zip(columns[order], rows[order], strict=True)]).reshape(-1, 2)
-
-
-def _refined(image: np.ndarray, x: int, y: int) -> np.ndarray:
-    """The vertex of a parabola along each axis."""
-    patch = np.pad(image, 1, mode="reflect")[y : y + 3, x : x + 3]
-    lines = np.array([patch[1], patch[:, 1]])
-    return np.array([x, y]) + (lines[:, 0] - lines[:, 2]) / (2 * np.maximum(lines @ [1, -2, 1], 1e-30))
+    return np.c_[columns, rows][np.argsort(snr[rows, columns])].astype(float)

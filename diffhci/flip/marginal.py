@@ -41,6 +41,7 @@ class Flip:
         joint: The last call's fit.
         starlit: The science frames less that call's sources.
         companions: The sources that it found in the references.
+        starlit_reference: The references less the bright ones among those, if there are any.
     """
 
     joint: JointFit
@@ -67,6 +68,7 @@ class Flip:
             self.kept = self.kept[self.stack.used]
         self.field = Field(science.masked(~self.stack.frames.good[: len(science)]), response, high_pass=False)
         self.starlit = self.field.frames
+        self.starlit_reference: Frames | None = None
         self.companions: list[Companion] = []
         self._calibrated_without: list[Companion] = []
 
@@ -75,7 +77,7 @@ class Flip:
         data = without_sources(field, sources)
         self.starlit = field.frames.replace(data=field.frames.good * data)
         if np.abs(self.starlit.data - previous).mean(axis=0).sum() > _REFIT_SHARE * self.stack.light.sum():
-            self.stack = Stack.of(self.starlit, self.calibration, *self._star, self.stack.members)
+            self._restack()
         planets = in_science(field, self.stack, sources)
         self.joint = JointFit(self.stack, data, field.fwhm_px, planets)
         for _ in range(_SEARCHES):
@@ -89,13 +91,18 @@ class Flip:
         return Marginalised(field, self.joint.noise_for_sources(), self.joint.expected(), data)
 
     def _calibrate_without(self, companions: list[Companion]) -> None:
-        """A companion that the optics have turned into a speckle would wrongly answer to drift."""
+        """A companion that the optics have turned into a speckle would wrongly answer to drift and pointing."""
         reference, field = self.calibration.reference, self.field
-        if reference is None or all(is_among(c.offset_px, self._calibrated_without, field) for c in companions):
+        if reference is None or not companions:
             return
-        model = self._recalibrate(without_companions(reference, companions, field, self.stack))
-        self.calibration, self._calibrated_without = CalibratedModel(model, reference), companions
-        self.stack = Stack.of(self.starlit, self.calibration, *self._star, self.stack.members)
+        self.starlit_reference = starlit = without_companions(reference, companions, field, self.stack)
+        if not all(is_among(c.offset_px, self._calibrated_without, field) for c in companions):
+            self.calibration = CalibratedModel(self._recalibrate(starlit), reference)
+            self._calibrated_without = companions
+        self._restack()
+
+    def _restack(self) -> None:
+        self.stack = Stack.of(self.starlit, self.calibration, *self._star, self.stack.members, self.starlit_reference)
 
 
 def _pointing_mas(stack: Stack, calibration: CalibratedModel) -> float:

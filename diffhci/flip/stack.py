@@ -53,8 +53,9 @@ class Stack:
         fwhm_mas: float,
         spectrum: Any,
         members: list[np.ndarray] | None = None,
+        starlit: Frames | None = None,
     ) -> Self:
-        """Without ``members``, the references are screened and grouped."""
+        """Without ``members``, the references are screened and grouped. ``starlit`` is them less their companions."""
         # The static image takes the pixel response's place: unlike a fitted gain, it carries its own noise.
         optics = _optics_only(calibration.model)
         if calibration.reference is not None:  # the science frames may differ in capacitance or measured wavefront
@@ -82,9 +83,10 @@ class Stack:
         frames = Frames.concatenate([residuals, *(references.merged(library[group]) for group in members)])
         in_science = (np.arange(len(frames)) < len(science)) * 1.0
         empirical = {name: Group(images, np.ones(len(frames))) for name, images in sky.items()}
-        empirical |= {name: Group(m, in_science) for name, m in _static_modes(library[np.concatenate(members)]).items()}
-        static = references.merged(frames[len(science) :]).data[0]
-        light = np.maximum(light + ndimage.median_filter(static, 3), light / 5)
+        static = library if starlit is None else _library(calibration.model, starlit, residuals, light, fwhm_mas)[0]
+        static = static[np.concatenate(members)]
+        empirical |= {name: Group(images, in_science) for name, images in _static_modes(static).items()}
+        light = np.maximum(light + ndimage.median_filter(references.merged(static).data[0], 3), light / 5)
         return cls(model, modes, frames, light, empirical, library, members, shifts_px, ratios)
 
     @property

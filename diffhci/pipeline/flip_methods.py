@@ -51,7 +51,8 @@ def _report(method: Flip, record: Record) -> Drift:
     joint, stack, drift = method.joint, method.stack, method.joint.drift()
     missed, change = misfits(stack.model, method.starlit), joint.nuisance.pattern_change
     places_px = np.array([companion.offset_px for companion in method.companions])
-    check_calibration(method.calibration, record)
+    reference = method.starlit_reference or method.calibration.reference
+    check_calibration(CalibratedModel(method.calibration.model, reference), record)
     _check_star(np.asarray(stack.model.position), record)
     record.diagnostics |= {
         "reference_shifts_px": stack.shifts_px,

@@ -12,6 +12,7 @@ POINTING_ERROR_MAS = 10.0
 """Of a usual target acquisition, per axis."""
 
 _WAVEFRONT_ERROR_M = 40e-9
+_THROUGHPUT_ERROR = 0.01
 _SCREENS, _COSINES = 8, 16
 
 
@@ -20,7 +21,8 @@ def template_errors(
 ) -> list[np.ndarray]:
     """Changes to the frames of a source of unit flux, whose squares add up to their variance.
 
-    They are the star's offset from the mask, ``pointing_mas`` per axis, and errors in the wavefront.
+    They are the star's offset from the mask, ``pointing_mas`` per axis, errors in the wavefront, and
+    those in the gain of a few pixels.
     Nothing is known of the errors in a measured PSF.
     """
     if not isinstance(response, OpticalResponse):
@@ -31,6 +33,7 @@ def template_errors(
     changes = [
         (_images(response, xy, frames.star_xy + s) - _images(response, xy, frames.star_xy - s)) / 2 for s in steps_px
     ]
+    changes.append(_THROUGHPUT_ERROR * nominal)
     stop = np.asarray(optics.lyot_stop)
     plane = np.stack([np.ones(stop.shape), *np.indices(stop.shape)], axis=-1)
     for _ in range(_SCREENS):
