@@ -7,9 +7,11 @@ import diffhci as dh
 write_visit("mast")
 
 visit = dh.read("mast/*_calints.fits", filter="F444W")
-result = dh.reduce(visit.science, reference=visit.reference, star_flux=0.36)
-b = result.candidates[0]
-print(f"{b.sep_mas:.0f} +/- {b.sep_mas_err:.0f} mas, PA {b.pa_deg:.1f}, {b.flux:.3g} +/- {b.flux_err:.1g} Jy")
+star = dh.Star(teff_k=8600, mags={"Ks": 6.77})
+result = dh.reduce(visit.science, reference=visit.reference, star=star)
+b = result.measure(result.candidates[0])
+print(b)
+b.astrometry.save("b.ecsv", overwrite=True)
 limits = result.limits(completeness=0.95, false_alarm_prob=0.01)
 limits.plot().savefig("contrast.pdf")
 limits.save("contrast.ecsv", overwrite=True)

@@ -19,11 +19,11 @@ def calints(data, observation, band="F444W"):
     return data / f"jwst/nircam_1184/jw01184{observation:03d}001_{act}_00001_nrcalong_calints.fits.gz"
 
 
-def independent_optics(data):
+def independent_optics(data, band="F444W"):
     """256 pixels, 11 equal steps in wavelength, another day's wavefront, and pixels summed from 2 x 2 samples."""
     curves = np.load(data / "jwst/optics/throughputs.npz")
-    microns = np.linspace(3.92, 4.96, 11)
-    weights = np.interp(microns, *curves["F444W"]) * np.interp(microns, *curves["COM_SUBSTRATE"]) / microns
+    microns = np.linspace(*{"F444W": (3.92, 4.96), "F356W": (3.16, 3.96)}[band], 11)
+    weights = np.interp(microns, *curves[band]) * np.interp(microns, *curves["COM_SUBSTRATE"]) / microns
     weights /= weights.sum()
     tilt_m = 1e-9 * np.polyval([-134.9596, 1939.0256, -8683.2786, 12515.1242], microns)
     dispersion = (tilt_m - weights @ tilt_m)[:, None, None] * 2 * np.linspace(-1, 1, 1024)[:, None]
@@ -55,10 +55,17 @@ def inject(optics, source, destination, planets):
             place = wcs.pixel_to_world(x, y).directional_offset_by(np.radians(pa_deg), np.radians(sep_mas / 3.6e6))
             offset_mas = (np.array(wcs.world_to_pixel(place)) - [x, y]) * SCALE_MAS
             image = optics.image(optics.lyot_field(jnp.asarray(offset_mas)), jnp.full(2, float(HALF)))
-            counts = flux_jy / (header["PIXAR_SR"] * 1e6 * 0.188)
+            counts = flux_jy / (header["PIXAR_SR"] * 1e6 * float(optics.throughput))
             hdus["SCI"].data[0, y - HALF : y + HALF + 1, x - HALF : x + HALF + 1] += counts * np.asarray(image)
         hdus.writeto(destination, overwrite=True)
     return destination
+
+
+def spread_planets(rng, count, inner_mas, outer_mas):
+    """Separations spread evenly in their logarithm, and angles a golden step apart."""
+    sep_mas = inner_mas * (outer_mas / inner_mas) ** ((np.arange(count) + rng.uniform(size=count)) / count)
+    pa_deg = rng.uniform(0, 360) + 137.5 * np.arange(count)
+    return sep_mas, pa_deg, sep_mas[:, None] * np.c_[np.sin(np.radians(pa_deg)), np.cos(np.radians(pa_deg))]
 
 
 def recover(reduce, clean_map, optics, science, folder, planets):

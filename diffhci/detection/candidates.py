@@ -81,7 +81,7 @@ def _describe(
     sep_mas, pa_deg = polar_from_offset(offset_mas)
     to_polar = np.eye(3)
     to_polar[1:, 1:] = offset_from_polar(1.0, pa_deg + np.array([0, 90]))
-    covariance = to_polar @ sum(source_covariances(likelihood, offset_mas, flux, matched)) @ to_polar.T
+    covariance = to_polar @ np.add(*source_covariances(likelihood, offset_mas, flux, matched)) @ to_polar.T
     tie = likelihood.alignment
     radial = math.sqrt(covariance[1, 1] + tie.star_mas**2 + (tie.scale * sep_mas) ** 2)
     tangential = math.sqrt(covariance[2, 2] + tie.star_mas**2 + (math.radians(tie.north_deg) * sep_mas) ** 2)

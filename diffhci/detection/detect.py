@@ -70,7 +70,7 @@ def detect(tune: Callable[[Sources], AbstractTuned], field: Field, **labels: Any
             f"{np.ptp(np.unwrap(frames.angle_deg, period=360)):.2g} degrees. Are the angles in degrees?"
         )
     sources_snr = sources[:, 0] * tuned.at(np.sqrt(matched.a) * throughput / tuned.scatter(snr), sources[:, 1:])
-    noise = rescale(snr, grid, fwhm_mas, sources[:, 1:], sources_snr)
+    noise = rescale(snr, grid, fwhm_mas, sources[:, 1:], sources_snr, 0 if extended.any() else tuned.model_dof)
     noise = dataclasses.replace(noise, factor=np.maximum(noise.factor, confusion(snr, extended, field)))
     sigma = np.where(np.isfinite(snr), noise.factor / (np.sqrt(matched.a) * throughput), np.nan)
     empty = LikelihoodMap(

@@ -14,6 +14,8 @@ EXCLUSION_FWHM = 1.5
 
 _RING_FWHM, _RING_SHARE = 0.75, 0.2
 _SECTORS = 8
+_MODEL_MARGIN = 1.2  # near the star, real frames scatter this much more about a noise model than the whole map does
+_MODEL_DOUBTED = 0.1  # a ring whose noise the model makes less likely than this starts to lose its support
 _TAIL_EVIDENCE = 1.0  # in log likelihood; Gaussian maps pass it about once in a hundred
 
 
@@ -37,13 +39,19 @@ class Rescaling:
 
 
 def rescale(
-    snr: np.ndarray, grid: SkyGrid, fwhm_mas: float, sources_mas: np.ndarray, sources_snr: np.ndarray
+    snr: np.ndarray,
+    grid: SkyGrid,
+    fwhm_mas: float,
+    sources_mas: np.ndarray,
+    sources_snr: np.ndarray,
+    model_dof: float = 0.0,
 ) -> Rescaling:
     """The rms of ``snr`` at each position's separation, leaving out that position and the sources.
 
     With the position left out, ``snr / factor`` follows Student's law (Mawet et al. 2014, ApJ 792, 97).
     The degrees of freedom count independent samples in the ring, from the map's own correlations.
-    They are lowered further where the map's tails are heavier than that law.
+    They are lowered further where the map's tails are heavier than that law. If ``snr`` comes from a model
+    of how the noise changes with separation, that model is worth ``model_dof`` more samples in each ring.
     """
     offsets_mas = grid.offsets_mas()
     sep, fwhm_px = _in_ring_widths(grid.separations_mas() / fwhm_mas), fwhm_mas / grid.pixel_scale_mas
@@ -64,6 +72,10 @@ def rescale(
 
     area_px = _correlation_area(np.where(empty, snr / factor, np.nan), fwhm_px)
     dof = np.maximum(weight**2 / np.maximum(squared_weights - near[2], 1) / area_px, 1)
+    expected = _MODEL_MARGIN**2 * np.mean(power[empty])
+    added = model_dof * np.minimum(stats.f.sf(factor**2 / expected, dof, max(model_dof, 1)) / _MODEL_DOUBTED, 1)
+    share, dof = added / (dof + added), dof + added
+    factor = np.sqrt((1 - share) * factor**2 + share * expected)
     tail_dof = _tail_dof(significance(snr / factor, dof)[empty & np.isfinite(factor)], area_px)
     dof = 1 / (1 / dof + 1 / tail_dof)
 
@@ -72,6 +84,7 @@ def rescale(
     for k in range(_SECTORS):
         others = empty & (sector != k)
         variance = _ring_sum(power * others, sep) / np.maximum(_ring_sum(others, sep), 1e-9)
+        variance += np.nan_to_num(share) * (expected - variance)
         held_out.append((power / np.maximum(variance, 1e-30))[empty & (sector == k)])
     scatters = (math.sqrt(np.mean(values)) for values in (power[empty], np.concatenate(held_out)))
     return Rescaling(factor, dof, tail_dof, next(scatters), next(scatters), float(empty.sum() / area_px))

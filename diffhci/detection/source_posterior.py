@@ -24,11 +24,15 @@ def source_draws(detection: Detection, candidate: Candidate, count: int, rng: np
     reach_mas = min(_REACH_SIGMA * np.sqrt(np.diag(noise)[1:].max()), likelihood.fwhm_mas)
     nodes_mas, cells_mas = (np.linspace(-reach_mas, reach_mas, n) for n in (_NODES, _CELLS))
 
+    others = [template for at in detection.sources[~own, 1:] for template in matched.templates(at[None])]
+    weighted_others = [matched.weigh(template) for template in others]
+
     def snr_and_log_error(offset_mas: np.ndarray) -> tuple[float, float]:
-        gram, (projected,) = matched.normal_equations(np.vstack([offset_mas, detection.sources[~own, 1:]]), residual)
-        free = np.r_[0, 3 : len(gram)]  # all but this source's own slopes
-        covariance = np.linalg.inv(gram[np.ix_(free, free)])
-        return covariance[0] @ projected[free] / np.sqrt(covariance[0, 0]), np.log(covariance[0, 0]) / 2
+        template = matched.field.planets(offset_mas[None], np.ones(1))
+        weighted = np.reshape([matched.weigh(template), *weighted_others], (-1, template.size))
+        products = np.reshape([template, *others, residual], (-1, template.size)) @ weighted.T
+        covariance = np.linalg.inv(products[:-1])
+        return covariance[0] @ products[-1] / np.sqrt(covariance[0, 0]), np.log(covariance[0, 0]) / 2
 
     values = np.array([[snr_and_log_error(centre_mas + np.array([e, n])) for n in nodes_mas] for e in nodes_mas])
     snr, log_error = (

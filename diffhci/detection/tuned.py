@@ -30,10 +30,16 @@ class SourceFit(NamedTuple):
 
 
 class AbstractTuned(abc.ABC):
-    """``residual`` is that of the pixels it was set up for, and after :meth:`fit`, of the frames less the sources."""
+    """A way of removing starlight, ready to use.
+
+    Attributes:
+        residual: That of the pixels it was set up for, and after :meth:`fit`, of the frames less the sources.
+        model_dof: How many independent samples of a ring's noise the filter's own errors are worth.
+    """
 
     matched: MatchedFilter
     residual: np.ndarray
+    model_dof = 0.0
 
     @abc.abstractmethod
     def subtract(self, data: Any) -> Any:

@@ -90,7 +90,7 @@ def _fit(start: PSFModel, frames: Frames, priors: Mapping[str, float], steps: in
     def misfit(point: np.ndarray, data: np.ndarray) -> tuple[float, np.ndarray]:
         total, gradient = 0.0, np.zeros_like(point)
         for k, model in enumerate(models):
-            value, slope = jax.device_get(_frame_misfit(part_of(point, k), model, *fixed, data[k], sigma[k]))
+            value, slope = jax.device_get(_frame_misfit(part_of(point, k), model, fixed, data[k], sigma[k]))
             total += float(value)
             gradient[:shared] += slope[:shared]
             gradient[shared + k * own :][:own] = slope[shared:]
@@ -133,7 +133,7 @@ def _shapes(model: PSFModel, segments: int) -> tuple[dict[str, tuple[int, ...]],
     return dict(zip(_INSTRUMENT, shared, strict=True)), dict(zip(_DRIFT | _STAR, own, strict=True))
 
 
-def _moved(point: Array, model: PSFModel, segments: Array, widths: dict[str, Array]) -> PSFModel:
+def _moved(point: Any, model: PSFModel, segments: Array, widths: dict[str, Array]) -> PSFModel:
     """One frame's model, moved by parameters whose priors are standard normal."""
     shared, own = _shapes(model, len(segments))
     pieces = jnp.split(point, np.cumsum([math.prod(shape) for shape in (shared | own).values()])[:-1])
@@ -158,8 +158,6 @@ _moved_jit = eqx.filter_jit(_moved)
 
 @eqx.filter_jit
 @eqx.filter_value_and_grad
-def _frame_misfit(
-    point: Array, model: PSFModel, segments: Array, widths: dict[str, Array], data: Array, sigma: Array
-) -> Array:
-    whitened = (_moved(point, model, segments, widths).single().image() - data) / sigma
+def _frame_misfit(point: Any, model: PSFModel, fixed: tuple[Array, dict[str, Array]], data: Any, sigma: Any) -> Array:
+    whitened = (_moved(point, model, *fixed).single().image() - data) / sigma
     return (_TAIL_DOF + 1) / 2 * jnp.sum(jnp.log1p(whitened**2 / _TAIL_DOF))

@@ -8,13 +8,16 @@ from jaxtyping import Float
 
 from diffhci.optics.coronagraph import Coronagraph
 
+_PHASE_ERROR = 0.8  # of the map's rms, as found in simulations
+
 
 @dataclasses.dataclass(frozen=True)
 class Drift:
     """Posterior mean and standard deviation in each science frame, on the pupil with the detector's axes.
 
     Both are NaN off the pupil. Piston and tilt are removed, as the image cannot tell them from the star's position.
-    The Lyot stop hides much of the pupil: there the mean falls to zero, and the error rises to the drift's own size.
+    The mean reproduces the change in the images. How a drift changes them depends on the phase of the static
+    speckles, which they do not fix, so the error includes a term nearly as large as the mean itself.
     """
 
     mean_nm: Float[np.ndarray, "frame y x"]
@@ -32,10 +35,12 @@ class Drift:
             return maps[..., lit] - maps[..., lit] @ plane @ plane.T
 
         mean, sigma = np.full((2, *mean_nm.shape), np.nan)
-        mean[:, lit], sigma[:, lit] = flattened(mean_nm), np.sqrt(np.mean(flattened(deviations_nm) ** 2, axis=0))
+        mean[:, lit] = flattened(mean_nm)
+        unknown_phase = _PHASE_ERROR**2 * np.mean(mean[:, lit] ** 2, axis=1, keepdims=True)
+        sigma[:, lit] = np.sqrt(np.mean(flattened(deviations_nm) ** 2, axis=0) + unknown_phase)
         return cls(mean, sigma, len(axis_m) * (axis_m[1] - axis_m[0]))
 
     @property
     def rms_nm(self) -> np.ndarray:
-        """Of each frame's drift, with the part that the data leave open."""
-        return np.sqrt(np.nanmean(self.mean_nm**2 + self.sigma_nm**2, axis=(1, 2)))
+        """Of each frame's mean map."""
+        return np.sqrt(np.nanmean(self.mean_nm**2, axis=(1, 2)))

@@ -64,7 +64,7 @@ class Modes:
         phase, amplitude = (np.concatenate(list(maps.values())) for maps in (self.phase_nm, self.amplitude))
         changes = [*((m, 0 * m) for m in phase), *((0 * m, m) for m in amplitude)]
         batches = (np.resize(part, (_BATCH, 2, *phase.shape[1:])) for part in itertools.batched(changes, _BATCH))
-        slopes = np.concatenate([_pupil_slopes(model, batch.astype(np.float32)) for batch in batches]).astype(float)
+        slopes = np.concatenate([np.asarray(_pupil_slopes(model, b.astype(np.float32)), float) for b in batches])
         groups = self.phase_nm | self.amplitude
         pieces = np.split(slopes, np.cumsum([len(maps) for maps in groups.values()]))
         return dataclasses.replace(self, images=_scalar_modes(model) | dict(zip(groups, pieces, strict=False)))
@@ -119,7 +119,7 @@ def _scalar_modes(model: PSFModel) -> dict[str, np.ndarray]:
 
 
 @eqx.filter_jit
-def _pupil_slopes(model: PSFModel, changes: Float[Array, "mode 2 pupil pupil"]) -> Array:
+def _pupil_slopes(model: PSFModel, changes: Float[Any, "mode 2 pupil pupil"]) -> Array:
     """The image's derivatives along changes of the pupil's phase, in nm, and of its amplitude."""
     single = model.single()
 

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -48,7 +49,7 @@ def read_calibration(path: PathLike) -> CalibratedModel:
         if "measured_opd_m" in hdus:
             labels["wavefront"] = Wavefront(read_values(hdus["measured_opd_m"], file), labels.pop("opd_width_m"))
         leaves = {name: read_values(hdus[name], file, np.float32) for name in _MODEL}
-        arrays = {name: read_values(hdus[name], file, dtype) for name, dtype in _FRAMES.items()}
+        arrays: dict[str, Any] = {name: read_values(hdus[name], file, dtype) for name, dtype in _FRAMES.items()}
     labels["pixel_scale_mas"] = tuple(labels["pixel_scale_mas"])
     reference = Frames(**arrays, **labels, star_xy=leaves["star_xy"].astype(float))
     with jax.enable_x64(False):

@@ -18,7 +18,7 @@ from diffhci.optics.coronagraph import Coronagraph
 from diffhci.pipeline.prepared import MethodInputs, Prepared, subtraction
 from diffhci.pipeline.result import Record
 from diffhci.scene.nominal import optics_for
-from diffhci.scene.psf_model import OPD_UNIT_M, PSFModel
+from diffhci.scene.psf_model import OPD_UNIT_M, PARAMETERS, PSFModel
 
 _POOR_FIT = 0.25
 _STAR_MISPLACED_PX = 0.25
@@ -125,11 +125,7 @@ def _checked_calibration(inputs: MethodInputs, method: str) -> CalibratedModel |
         return None
     if not _same_optics(calibration.model.optics, optics):
         raise InputError("The calibration was made for another mask, filter or frame size than the science frames'.")
-    values = (np.asarray(value) for value in calibration.model.by_frame().values())
-    if not all(
-        np.isfinite(v).all()
-        for v in (*values, calibration.model.opd_before, calibration.model.opd_after, calibration.model.gain)
-    ):
+    if not all(np.isfinite(getattr(calibration.model, name)).all() for name in PARAMETERS):
         raise InputError("The calibration holds NaNs or infinities: its fit diverged. Lower its learning rate.")
     return calibration
 

@@ -119,6 +119,8 @@ def reduce(
         if star_flux is None and frames.instrument:
             with record.keeping_warnings():
                 star_flux = star.flux_jy(frames.instrument, frames.band)
+        elif star_flux is None and star.mags:
+            record.warn("A magnitude gives contrasts only with an instrument model. Give the star's flux instead.")
         response = _response(frames, psf, fwhm_mas, pixel_scale_mas, record)
         record.settings = {"method": method} | _geometry(frames, library)
         record.settings |= {"fwhm_mas": response.fwhm_mas, "flux_unit": response.unit, "star_flux": star_flux}

@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+import diffhci as dh
 from tests.demo_check import check_demo
 from tests.jwst_injection import calints
 
@@ -20,6 +21,7 @@ def measure(label, cache, *arguments):
     print(f"\n{label}: {time.perf_counter() - start:.0f} s, {peak_gb:.2f} GB")
     assert status == 0
     assert peak_gb < 4
+    return peak_gb
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +45,16 @@ def test_search_and_fit_on_the_demos_maps(demos, tmp_path):
     for command in ("search", "fit"):
         for state in ("cold", "warm"):
             measure(f"{command}, {state}", tmp_path / command, command, *maps, *system, "--out", tmp_path / "out")
+
+
+def test_memory_grows_no_faster_than_the_library(tmp_path):
+    sim = dh.simulate(star_jy=0.36, reference_jy=1.0, references=10, dither="5-POINT-BOX")
+    files = sim.save(tmp_path / "mast", integrations=5)
+    peaks_gb = []
+    for count in (10, 25, 50):
+        arguments = "reduce", *files[:2], "--reference", *files[2 : 2 + count], "--out", tmp_path / "out"
+        peaks_gb.append(measure(f"{count} references", tmp_path / "cache", *arguments))
+    assert peaks_gb[2] < 2 * peaks_gb[1] < 5 * peaks_gb[0]
 
 
 def test_reduce(data, tmp_path):

@@ -36,11 +36,13 @@ def test_gain(data, name, band):
         np.array([klip(data, *case, band) for case in SETS[name]]) / ours
         for klip in (depth.klip_depth, depth.tuned_klip_depth)
     )
+    floors = [depth.noise_floor(data, number, band) for number, _ in SETS[name]]
     gain, held_out = stats.gmean(plain, None), pooled(diagnostics, "snr_scatter_held_out")
+    over_tuned, at_floor = stats.gmean(tuned, None), stats.gmean(tuned * ours / floors, None)
     print(
-        f"\n{name}, {band}: gain {gain:.2f} ({plain.min():.1f} to {plain.max():.1f}), over tuned KLIP "
-        f"{stats.gmean(tuned, None):.2f}; S/N scatter {pooled(diagnostics, 'snr_scatter_before_rescaling'):.2f} "
-        f"before rescaling, {held_out:.2f} held out"
+        f"\n{name}, {band}: gain {gain:.2f} ({plain.min():.1f} to {plain.max():.1f}); over tuned KLIP "
+        f"{over_tuned:.2f}, and at the noise floor {at_floor:.2f}; S/N scatter "
+        f"{pooled(diagnostics, 'snr_scatter_before_rescaling'):.2f} before rescaling, {held_out:.2f} held out"
     )
     assert gain > REQUIRED_GAIN.get(name, 1)
     assert 0.85 < held_out < 1.15

@@ -10,6 +10,7 @@ import pytest
 import diffhci as dh
 from diffhci import experiments
 from diffhci.core.sky import offset_from_polar
+from tests.depth import map_depth
 from tests.jwst_injection import calints
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -57,6 +58,17 @@ def test_a_repeating_drift_lowers_the_stability_limit():
     repeating = experiments.stability_limit(drift_repeats=True, **options)
     repeating.pprint_all()
     assert np.all(repeating["depth_jy"] < fresh["depth_jy"] / 2)
+
+
+def test_flip_goes_below_the_stability_limit():
+    """With the same rolls and dithers. The limit has no noise, and ``flip`` has all of it."""
+    options = {"star_jy": 0.36, "reference_jy": 1.0, "dither": "9-POINT-CIRCLE"}
+    for repeats in (False, True):
+        limit = experiments.stability_limit(draws=20, drift_repeats=repeats, **options)["depth_jy"]
+        maps = [dh.simulate(drift_repeats=repeats, seed=seed, **options).reduce().map for seed in range(3)]
+        ours = np.sqrt(np.mean([map_depth(likelihood) ** 2 for likelihood in maps], axis=0))
+        print(f"\ndrift repeats {repeats}: limit {(1e6 * limit.value).round(2)}, flip {(1e6 * ours).round(2)} uJy")
+        assert np.all((ours < limit.value)[: 3 if repeats else 5])
 
 
 def test_wavefronts_and_calibration_matter_and_the_stars_position_does_not(example):

@@ -1,6 +1,9 @@
 """Timings. Run alone, on an idle machine: ``bin/run pytest -s tests/benchmarks/test_speed.py``."""
 
+import functools
+import tempfile
 import time
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +20,10 @@ from diffhci.scene.psf_model import PSFModel, render
 from diffhci.stacking import kernel
 from diffhci.stacking.score import Stack
 from diffhci.stacking.space import visible_space
+from tests.jwst_injection import calints
 from tests.synthetic import noise_map
+
+PUBLISHED_STEPS = 11_000
 
 
 def timed(function):
@@ -57,7 +63,9 @@ def plain_twin(instrument):
     return image, fixed
 
 
-def test_a_flip_step_against_the_published_sizes():
+@pytest.fixture(scope="module")
+def twin():
+    """Wall and CPU seconds of its gradient step."""
     instrument = Instrument.load("MASK335R")
     model = PSFModel.nominal(instrument.coronagraph("F444W", (81, 81)), [[40, 40]], 1.0)
     ours = np.asarray(render(model))
@@ -71,7 +79,25 @@ def test_a_flip_step_against_the_published_sizes():
     print(f"\ntwin: cold {twin_cold[0]:.1f} s, warm {twin[0]:.2f} s ({twin[1]:.2f} CPU)")
     assert np.corrcoef(ours.ravel(), theirs.ravel())[0, 1] > 0.99  # the twin leaves out the detector's blur
     assert theirs.sum() == pytest.approx(ours.sum(), rel=0.03)
+    return twin
 
+
+def test_a_whole_reduction_against_the_published_run(data, twin):
+    """From the files to the saved report. It comes first, so that the first run of each compiles what it needs."""
+    jobs = {"one reference": ([5], [3]), "two rolls, library": ([5, 6], [1, 2, 3, 4])}
+    for name, numbers in jobs.items():
+        science, reference = ([calints(data, number) for number in part] for part in numbers)
+        with tempfile.TemporaryDirectory() as folder:
+            job = functools.partial(dh.reduce, science, reference=reference, out=Path(folder) / "out", overwrite=True)
+            cold, warm = (timed(lambda job=job: job().headline())[0] for _ in range(2))
+        published = PUBLISHED_STEPS * twin[0]
+        print(f"{name}: cold {cold:.1f} s, {published / cold:.0f}x; warm {warm:.1f} s, {published / warm:.0f}x")
+        assert published / cold > 500
+
+
+def test_a_flip_step_against_the_published_sizes(twin):
+    model = PSFModel.nominal(Instrument.load("MASK335R").coronagraph("F444W", (81, 81)), [[40, 40]], 1.0)
+    ours = np.asarray(render(model))
     for name, rates in {"both OPDs": {"opd_before": 0.1, "opd_after": 0.1}, "cached": {"opd_after": 0.1}}.items():
         descent = Descent(model, Stage(name, 400, rates), 1.1 * ours, np.ones(ours.shape, bool))
         cold, warm = timed(lambda d=descent: d.run_to(1)), timed(lambda d=descent: d.run_to(301)) / 300

@@ -7,7 +7,7 @@ from scipy import stats
 import diffhci as dh
 from diffhci.flip.paper import calibrate
 from diffhci.flip.recipe import Recipe
-from tests.jwst_injection import calints, independent_optics, inject
+from tests.jwst_injection import calints, independent_optics, inject, spread_planets
 from tests.synthetic import noise_map, speckled_image
 
 
@@ -26,14 +26,10 @@ def test_candidates_in_empty_images():
 
 
 def test_candidates_in_empty_jwst_visits():
-    rng, chances = np.random.default_rng(11), []
-    for seed in range(20):
-        telescope = dh.SimulatedTelescope(rng)
-        reference = telescope.observe(0.5, epoch_mjd=6e4, angle_deg=0).cropped((45, 45), 40)
-        telescope.drift(3.0)
-        science = telescope.observe(0.12, epoch_mjd=6e4, angle_deg=0).cropped((45, 45), 40)
-        chances.append(dh.reduce(science, reference=reference, seed=seed).candidates[0].false_alarm_prob)
-    check_rates("flip-paper candidates", chances)
+    """One roll or two, and a reference from the same day or two months before."""
+    plans = [{"rolls_deg": rolls, "reference_age_days": days} for rolls in ([0], [0, 10]) for days in (0, 60)]
+    results = (dh.simulate(star_jy=0.36, reference_jy=1.0, seed=1000 + k, **plans[k % 4]).reduce() for k in range(60))
+    check_rates("flip candidates", [result.candidates[0].false_alarm_prob for result in results])
 
 
 def test_tracks_in_empty_maps():
@@ -44,19 +40,18 @@ def test_tracks_in_empty_maps():
     check_rates("tracks", chances)
 
 
-def test_the_map_is_unbiased_for_faint_planets_in_g_7_34(data, tmp_path):
-    """Planets of S/N 2.5 rest on the throughput curve alone. The same map without them is subtracted."""
+@pytest.mark.parametrize("method", ["flip", "flip-paper"])
+def test_the_map_is_unbiased_for_faint_planets_in_g_7_34(data, tmp_path, method):
+    """Planets of S/N 2.5 are not fitted. The same map without them is subtracted."""
     science, optics, rng = calints(data, 5), independent_optics(data), np.random.default_rng(13)
     visit = dh.read([science, calints(data, 3)], target="G-7-34")
-    calibration = calibrate(visit.reference, Recipe.load())
-    clean, ratios = dh.reduce(science, calibration=calibration).map, []
+    calibration = dh.calibrate(visit.reference) if method == "flip" else calibrate(visit.reference, Recipe.load())
+    clean, ratios = dh.reduce(science, calibration=calibration, method=method).map, []
     for seed in range(12):
-        sep_mas = 400 * 5 ** ((np.arange(4) + rng.uniform(size=4)) / 4)
-        pa_deg = rng.uniform(0, 360) + 137.5 * np.arange(4)
-        at = sep_mas[:, None] * np.c_[np.sin(np.radians(pa_deg)), np.cos(np.radians(pa_deg))]
+        sep_mas, pa_deg, at = spread_planets(rng, 4, 400, 2000)
         flux = 2.5 * clean.sigma_at(at)
         file = inject(optics, science, tmp_path / "faint.fits", zip(sep_mas, pa_deg, flux, strict=True))
-        found = dh.reduce(file, calibration=calibration, seed=seed).map
+        found = dh.reduce(file, calibration=calibration, method=method, seed=seed).map
         ratios += list((found.at(found.flux, at) - clean.at(clean.flux, at)) / flux)
-    print(f"\n{len(ratios)} faint planets: flux ratio {np.mean(ratios):.3f} +/- {stats.sem(ratios):.3f}")
+    print(f"\n{method}, {len(ratios)} faint planets: flux ratio {np.mean(ratios):.3f} +/- {stats.sem(ratios):.3f}")
     assert np.mean(ratios) == pytest.approx(1, abs=0.15)

@@ -37,6 +37,29 @@ def test_rescaling_undoes_a_wrong_noise_profile_and_counts_its_samples():
     np.testing.assert_allclose(np.median(dofs, axis=0), 2 / np.var(variances, axis=0), rtol=0.3)
 
 
+def test_a_noise_model_adds_samples_near_the_star_unless_the_ring_contradicts_it():
+    rng, chances = np.random.default_rng(7), []
+    for _ in range(150):
+        empty = noise_map(rng, 58000, half=30)
+        inner = empty.grid.separations_mas() < 100
+        raw = empty.snr * np.where(inner, 1.2 * np.exp(rng.normal(0, 0.2)), 1)
+        noise = rescale(raw, empty.grid, 40, *NO_SOURCES, 8)
+        chances.append(stats.t.sf(np.abs(raw / noise.factor), noise.dof)[inner & empty.seen] * 2)
+    assert 0.003 < np.mean(np.array(chances) < 0.01) < 0.013
+    for scale, added in ((1, 8), (10, 0)):
+        raw = empty.snr * np.where(inner, scale, 1)
+        alone, helped = (rescale(raw, empty.grid, 40, *NO_SOURCES, dof) for dof in (0, 8))
+        assert helped.dof[30, 38] - alone.dof[30, 38] == pytest.approx(added, abs=0.5)
+
+
+def test_a_disc_is_no_planet_but_a_planet_beside_it_is():
+    rng, (y, x) = np.random.default_rng(8), np.indices((81, 81))
+    disc = 60 * np.exp(-((y - 40) ** 2) / 8 - (np.abs(x - 40) - 20) ** 2 / 120)
+    result = dh.reduce(speckled_image(rng) + disc + 30 * gaussian(disc.shape, 40, 72), **RESIDUAL)
+    assert [c.sep_mas for c in result.candidates if c.false_alarm_prob < 0.1] == pytest.approx([320], abs=5)
+    assert any("extended light" in warning for warning in result.record.warnings)
+
+
 def test_patchy_noise_lowers_the_degrees_of_freedom():
     empty = noise_map(np.random.default_rng(3), 58000, half=70)
     patchy = empty.snr * np.where(np.indices(empty.snr.shape)[0] % 40 < 8, 2.5, 1)

@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 from astropy.io import fits
 from astropy.table import Table
+from scipy import stats
 
 import diffhci as dh
 from diffhci.cli.main import main
 from tests.demo_check import NAMES, saved_positions
-from tests.jwst_injection import calints, independent_optics, recover
+from tests.depth import klip_depth, map_depth
+from tests.jwst_injection import calints, independent_optics, recover, spread_planets
 from tests.synthetic import kepler_offset
 
 
@@ -26,24 +28,39 @@ def test_planets_injected_into_g_7_34_come_back(data, tmp_path):
     clean, optics = dh.read_map(tmp_path / "clean/likelihood.fits"), independent_optics(data)
     assert 0.85 < np.nanstd(clean.snr) < 1.15
 
+    assert stats.gmean(klip_depth(data, 5, (3,), "F444W") / map_depth(clean)) > 2
+
+    reduce = functools.partial(dh.reduce, calibration=dh.calibrate(reference))
     rng, misses, ratios = np.random.default_rng(0), [], []
     for _ in range(4):
-        sep_mas, pa_deg = (
-            350 * 6 ** ((np.arange(5) + rng.uniform(size=5)) / 5),
-            rng.uniform(0, 360) + 137.5 * np.arange(5),
-        )
+        sep_mas, pa_deg, _ = spread_planets(rng, 5, 350, 2100)
         planets = list(zip(sep_mas, pa_deg, rng.permutation([10, 10, 15, 30, 100]), strict=True))
-        reduce = functools.partial(dh.reduce, reference=reference)
         miss, ratio, others = recover(reduce, clean, optics, science, tmp_path, planets)
         assert not others
         misses, ratios = [*misses, *miss], [*ratios, *ratio]
     print(
         f"20 planets: misses {np.sort(misses).round(2)} px, flux ratio {np.mean(ratios):.3f} +/- {np.std(ratios):.3f}"
     )
-    # The target is half a pixel for all. One planet of S/N 10 misses it, at 0.57: see docs/validation.md.
-    assert np.sort(misses)[-2] < 0.5
-    assert max(misses) < 0.65
-    assert abs(np.mean(ratios) - 1) < 0.15
+    assert max(misses) < 0.5
+    assert abs(np.mean(ratios) - 1) < 0.05
+
+
+def test_au_mics_disc_is_no_planet(data):
+    result = dh.reduce(calints(data, 1), reference=calints(data, 3))
+    assert result.candidates[0].false_alarm_prob > 0.1
+    assert any("extended light" in warning for warning in result.record.warnings)
+
+
+def test_hd_106906_b_in_miri(data):
+    """With three of the nine dithers, which is quicker."""
+    folder = data / "jwst/miri_f1140c"
+    result = dh.reduce(folder / "jw01277019*", reference=sorted(folder.glob("jw01194015*"))[::3])
+    best, *others = result.candidates
+    print(result.headline())
+    assert best.sep_mas == pytest.approx(7110, abs=30)
+    assert best.pa_deg == pytest.approx(307.5, abs=0.3)
+    assert best.false_alarm_prob < 1e-4
+    assert all(other.false_alarm_prob > 0.01 for other in others)
 
 
 def test_hip_65426_b_is_the_best_candidate_and_no_side_lobe_is_listed(data):
