@@ -72,7 +72,7 @@ def rescale(
 
     area_px = _correlation_area(np.where(empty, snr / factor, np.nan), fwhm_px)
     dof = np.maximum(weight**2 / np.maximum(squared_weights - near[2], 1) / area_px, 1)
-    expected = _MODEL_MARGIN**2 * np.mean(power[empty])
+    expected = _MODEL_MARGIN**2 * np.median(power[empty]) / stats.chi2.median(1)
     added = model_dof * np.minimum(stats.f.sf(factor**2 / expected, dof, max(model_dof, 1)) / _MODEL_DOUBTED, 1)
     share, dof = added / (dof + added), dof + added
     factor = np.sqrt((1 - share) * factor**2 + share * expected)

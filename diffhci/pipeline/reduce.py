@@ -222,7 +222,8 @@ def _diagnose(detection: Detection, frames: Frames, record: Record) -> None:
         sep_mas, pa_deg = polar_from_offset(detection.map.grid.offsets_mas().reshape(-1, 2)[np.argmax(flux)])
         record.warn(
             f"There is extended light, such as a disc or a galaxy, brightest at {sep_mas:.0f} mas, PA {pa_deg:.0f}. "
-            "It counts as noise, there and at its separations, and residual.fits shows only part of it."
+            "It counts as noise, so all false-alarm probabilities and limits are cautious, and residual.fits shows "
+            "only part of it."
         )
     if not detection.converged:
         record.warn("The fit of the bright sources did not settle, so their fluxes and positions may be biased.")

@@ -52,11 +52,12 @@ def test_a_noise_model_adds_samples_near_the_star_unless_the_ring_contradicts_it
         assert helped.dof[30, 38] - alone.dof[30, 38] == pytest.approx(added, abs=0.5)
 
 
-def test_a_disc_is_no_planet_but_a_planet_beside_it_is():
+def test_a_disc_is_no_planet_and_a_planet_beyond_it_keeps_its_flux():
     rng, (y, x) = np.random.default_rng(8), np.indices((81, 81))
-    disc = 60 * np.exp(-((y - 40) ** 2) / 8 - (np.abs(x - 40) - 20) ** 2 / 120)
+    disc = 60 * np.exp(-((y - 40) ** 2) / 8 - (np.abs(x - 40) - 14) ** 2 / 50)
     result = dh.reduce(speckled_image(rng) + disc + 30 * gaussian(disc.shape, 40, 72), **RESIDUAL)
-    assert [c.sep_mas for c in result.candidates if c.false_alarm_prob < 0.1] == pytest.approx([320], abs=5)
+    (planet,) = result.candidates
+    assert (planet.sep_mas, planet.flux) == pytest.approx((320, 30), abs=3)
     assert any("extended light" in warning for warning in result.record.warnings)
 
 
