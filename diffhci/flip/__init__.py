@@ -1,1 +1,1 @@
-"""Staged fits of the optical model."""
+"""Fits of the optical model to the starlight: marginalised, and as published."""

@@ -20,7 +20,7 @@ from diffhci.pipeline.result import log
 from diffhci.pipeline.run import Run, run
 from diffhci.scene.simulate import SimulatedTelescope
 
-PLANET = Planet(Orbit(8.0, 0.2, 35.0, 60.0, 125.0, 0.3, 0.9, 180.0), flux=8.5e-7)
+PLANET = Planet(Orbit(8.0, 0.2, 35.0, 60.0, 125.0, 0.3, 0.9, 180.0), flux=6.4e-7)
 VISITS_MJD = (59900.0, 60150.0, 60400.0, 60700.0, 60950.0, 61200.0, 61500.0)
 _STAR_JY, _REFERENCE_JY = 0.12, 0.5
 
