@@ -126,6 +126,12 @@ class Frames(eqx.Module):
                     "Give frames of one kind."
                 )
 
+    def copies_in(self, other: Self) -> dict[int, int]:
+        """For each of ``other``'s frames that has the very pixels of one of these, that one's index."""
+        ours, theirs = ([hashlib.sha256(image.tobytes()).digest() for image in f.data] for f in (self, other))
+        index = {digest: k for k, digest in enumerate(ours)}
+        return {k: index[digest] for k, digest in enumerate(theirs) if digest in index}
+
     def cropped(self, centre_xy: Any, half_width: int) -> Self:
         """A square round the pixel nearest to ``centre_xy``. Pixels beyond the frames' edges are bad."""
         corner = np.floor(np.asarray(centre_xy) + 0.5).astype(int) - half_width

@@ -18,6 +18,7 @@ TEMPLATE_ERROR = 0.1
 
 _LISTED_BELOW = 0.5
 _MAX_FAINT = 10
+_NEIGHBOUR_FWHM = 3.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +48,7 @@ def list_candidates(
     Peaks are listed while noise is less likely than not to match them, but the best always is.
     ``doubt`` is the S/N that imperfect templates of the fitted sources could have left.
     """
-    found = [_describe(empty, source[1:], source[0], matched, trials) for source in bright]
+    found = [_describe(empty, source[1:], source[0], bright, matched, trials) for source in bright]
     for _ in range(_MAX_FAINT):
         discounted = empty.significance / np.hypot(1, doubt)
         index = int(np.nanargmax(discounted))
@@ -55,33 +56,40 @@ def list_candidates(
             break
         offset_mas = peak_offset(empty.snr, matched.field, index)
         flux = float(empty.flux_at(offset_mas))
-        found.append(_describe(empty, offset_mas, flux, matched, trials))
+        found.append(_describe(empty, offset_mas, flux, bright, matched, trials))
         empty = empty.without(offset_mas, flux)
     best, *others = sorted(found, key=lambda candidate: (candidate.false_alarm_prob, -candidate.snr))
     return [best, *(candidate for candidate in others if candidate.false_alarm_prob < _LISTED_BELOW)]
 
 
 def source_covariances(
-    likelihood: LikelihoodMap, offset_mas: np.ndarray, flux: float, matched: MatchedFilter
+    likelihood: LikelihoodMap, offset_mas: np.ndarray, flux: float, bright: Sources, matched: MatchedFilter
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Of a source's flux, east and north: that due to noise, and that due to errors in its template."""
+    """Of a source's flux, east and north: that due to noise, with its bright neighbours free, and to its template."""
     field = matched.field
     errors = template_errors(field.response, field.frames, offset_mas, field.pointing_mas)
-    gram, projected = matched.normal_equations(offset_mas[None], *errors)
+    apart_fwhm = np.linalg.norm(bright[:, 1:] - offset_mas, axis=-1) / likelihood.fwhm_mas
+    neighbours_mas = bright[(apart_fwhm > 0.3) & (apart_fwhm < _NEIGHBOUR_FWHM), 1:]
+    gram, projected = matched.normal_equations(np.vstack([offset_mas, neighbours_mas]), *errors)
     inverse, per_flux = np.linalg.inv(gram), np.array([1, 1 / flux, 1 / flux])
-    shifts = flux * per_flux * (projected @ inverse)
+    shifts, inverse = flux * per_flux * (projected @ inverse[:, :3]), inverse[:3, :3]
     # The templates give the shape of the noise's covariance, and the map gives its size.
     return np.outer(per_flux, per_flux) * inverse * gram[0, 0] * likelihood.sigma_at(offset_mas) ** 2, shifts.T @ shifts
 
 
 def _describe(
-    likelihood: LikelihoodMap, offset_mas: np.ndarray, flux: float, matched: MatchedFilter, trials: FieldTrials
+    likelihood: LikelihoodMap,
+    offset_mas: np.ndarray,
+    flux: float,
+    bright: Sources,
+    matched: MatchedFilter,
+    trials: FieldTrials,
 ) -> Candidate:
     sigma, dof = likelihood.sigma_at(offset_mas), likelihood.at(likelihood.degrees_of_freedom, offset_mas)
     sep_mas, pa_deg = polar_from_offset(offset_mas)
     to_polar = np.eye(3)
     to_polar[1:, 1:] = offset_from_polar(1.0, pa_deg + np.array([0, 90]))
-    covariance = to_polar @ np.add(*source_covariances(likelihood, offset_mas, flux, matched)) @ to_polar.T
+    covariance = to_polar @ np.add(*source_covariances(likelihood, offset_mas, flux, bright, matched)) @ to_polar.T
     tie = likelihood.alignment
     radial = math.sqrt(covariance[1, 1] + tie.star_mas**2 + (tie.scale * sep_mas) ** 2)
     tangential = math.sqrt(covariance[2, 2] + tie.star_mas**2 + (math.radians(tie.north_deg) * sep_mas) ** 2)

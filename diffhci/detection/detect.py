@@ -31,6 +31,7 @@ class Detection:
     Attributes:
         residual_image: The weighted mean of the residual frames on the map's grid, sources included.
         sources: Those that were fitted in the frames and left out of the noise.
+        unseen_sources: Others that were fitted, at places that the map leaves out.
         extended: Where there is light that is no point source. It counts as noise.
     """
 
@@ -42,6 +43,7 @@ class Detection:
     rescaling: Rescaling
     tuned: AbstractTuned
     sources: Sources
+    unseen_sources: Sources
     extended: np.ndarray
     converged: bool
 
@@ -63,7 +65,7 @@ def detect(tune: Callable[[Sources], AbstractTuned], field: Field, **labels: Any
     data, matched = without_sources(field, sources), tuned.matched
     throughput = tuned.throughput(data)
 
-    snr = np.where(throughput * matched.kept > _MIN_THROUGHPUT, matched.snr(tuned.residual), np.nan)
+    snr = np.where(field.seen & (throughput * matched.kept > _MIN_THROUGHPUT), matched.snr(tuned.residual), np.nan)
     if np.count_nonzero(np.isfinite(snr)) * grid.pixel_scale_mas**2 < 20 * fwhm_mas**2:
         raise InputError(
             f"Planets are subtracted with the star almost everywhere: the frames turn by only "
@@ -85,7 +87,8 @@ def detect(tune: Callable[[Sources], AbstractTuned], field: Field, **labels: Any
         rescaling=noise.factor,
         **labels,
     )
-    sources = sources[np.isfinite(empty.sigma_at(sources[:, 1:]))]
+    doubt, seen = tuned.doubt(sources, noise.factor), np.isfinite(empty.sigma_at(sources[:, 1:]))
+    sources, unseen_sources = sources[seen], sources[~seen]
     empty = dataclasses.replace(empty, response=_point_response(tuned, empty, sources[:, 1:]))
     trials = FieldTrials.of(empty)
     full = empty
@@ -93,13 +96,14 @@ def detect(tune: Callable[[Sources], AbstractTuned], field: Field, **labels: Any
         full = full.without(offset_mas, empty.flux_at(offset_mas) - flux)
     return Detection(
         map=full,
-        candidates=list_candidates(empty, sources, tuned.doubt(sources, noise.factor), matched, trials),
+        candidates=list_candidates(empty, sources, doubt, matched, trials),
         trials=trials,
         residual_image=_mean_on_sky(matched, tuned.cleaned() + frames.data - data),
         throughput=np.where(empty.seen, throughput * matched.kept, np.nan),
         rescaling=noise,
         tuned=tuned,
         sources=sources,
+        unseen_sources=unseen_sources,
         extended=extended,
         converged=converged,
     )

@@ -147,13 +147,17 @@ class Field:
         return TemplateBank(kernels, weights)
 
     @functools.cached_property
-    def seen(self) -> np.ndarray:
-        """Searched positions where good pixels hold at least half of the template."""
+    def coverage(self) -> np.ndarray:
+        """The share of the template's power that falls on good pixels; zero outside the searched field."""
         good = self.frames.good
         if good.all():
-            return self.searched
+            return self.searched * 1.0
         covered, whole = (self.scan(cube, self.squared_bank) for cube in (good, np.ones_like(good)))
-        return self.searched & (covered > whole / 2)
+        return np.where(self.searched, covered / np.maximum(whole, 1e-30), 0)
+
+    @property
+    def seen(self) -> np.ndarray:
+        return self.coverage > 0.5
 
 
 _source_frames = eqx.filter_jit(source_frames)

@@ -14,6 +14,7 @@ from diffhci.detection.field import Field
 from diffhci.optics.response import AbstractResponse
 from diffhci.scene.scene import source_frames
 
+_GLIMPSED = 0.01
 _CHUNK_VALUES = 2**20
 
 
@@ -37,12 +38,12 @@ class MatchedFilter:
 
     @functools.cached_property
     def a(self) -> np.ndarray:
-        """NaN where unseen."""
+        """NaN where next to none of a source would show. One under bad pixels still shows by its side lobes."""
         a = self.field.scan(self.weights, self.field.squared_bank)
-        return np.where(self.field.seen & (a > 0), a, np.nan)
+        return np.where((self.field.coverage > _GLIMPSED) & (a > 0), a, np.nan)
 
     def snr(self, residual: Any) -> np.ndarray:
-        """S/N before rescaling; NaN where unseen."""
+        """S/N before rescaling."""
         return self.b(residual) / np.sqrt(self.a)
 
     def templates(self, offsets_mas: np.ndarray, frames: slice = slice(None)) -> np.ndarray:

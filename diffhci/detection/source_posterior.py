@@ -20,7 +20,7 @@ def source_draws(detection: Detection, candidate: Candidate, count: int, rng: np
     likelihood, matched, centre_mas = detection.map, detection.tuned.matched, candidate.offset_mas
     own = np.linalg.norm(detection.sources[:, 1:] - centre_mas, axis=-1) < 1e-3 * likelihood.fwhm_mas
     residual = detection.tuned.residual + matched.field.planets(detection.sources[own, 1:], detection.sources[own, 0])
-    noise, template = source_covariances(likelihood, centre_mas, candidate.flux, matched)
+    noise, template = source_covariances(likelihood, centre_mas, candidate.flux, detection.sources, matched)
     reach_mas = min(_REACH_SIGMA * np.sqrt(np.diag(noise)[1:].max()), likelihood.fwhm_mas)
     nodes_mas, cells_mas = (np.linspace(-reach_mas, reach_mas, n) for n in (_NODES, _CELLS))
 

@@ -33,7 +33,7 @@ class Probes:
     """Faint planets on a spiral through the field, injected together and measured together."""
 
     def __init__(self, matched: MatchedFilter, residual: Any, rng: np.random.Generator) -> None:
-        field, seen, steps = matched.field, np.isfinite(matched.a), np.arange(_PROBES_PER_RUN)
+        field, seen, steps = matched.field, matched.field.seen & np.isfinite(matched.a), np.arange(_PROBES_PER_RUN)
         seen_mas = field.grid.separations_mas()[seen]
         inner, outer = seen_mas.min() + field.response.fwhm_mas / 3, seen_mas.max()
         sep_mas = inner * (outer / inner) ** ((steps + rng.uniform(size=steps.size)) / steps.size)

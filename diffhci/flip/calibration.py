@@ -43,14 +43,14 @@ class CalibratedModel:
 
 def calibrate_model(reference: Frames, spectrum: Any = None) -> PSFModel:
     """The wavefronts, Lyot stop, blur and pixel response that all frames share, and each frame's star and drift."""
-    start = PSFModel.from_frames(reference, spectrum)
+    start = _with_starlight(PSFModel.from_frames(reference, spectrum), "Reference")
     steps = int(np.clip(_FRAME_STEPS / len(reference), *_STEPS))
     return _fit(start, reference, _INSTRUMENT | _DRIFT | _STAR, steps, "Calibrating")
 
 
-def fit_stars(calibration: PSFModel, frames: Frames, spectrum: Any = None) -> PSFModel:
+def fit_stars(calibration: PSFModel, frames: Frames, spectrum: Any = None, kind: str = "Reference") -> PSFModel:
     """The calibrated instrument, with the star's pointing, position, flux and colour fitted in each of ``frames``."""
-    start = calibration.matched_to(frames, spectrum)
+    start = _with_starlight(calibration.matched_to(frames, spectrum), kind)
     fits = [_fit(start[k], frames[k], _STAR, 60, "Fitting the star") for k in range(len(frames))]
     return start.replace(**{name: _joined([getattr(fit, name) for fit in fits]) for name in _STAR})
 
@@ -68,15 +68,19 @@ def misfits(model: PSFModel, frames: Frames) -> np.ndarray:
     return np.sum(bright * missed, axis=(1, 2)) / np.sum(bright * np.abs(frames.data), axis=(1, 2))
 
 
+def _with_starlight(model: PSFModel, kind: str) -> PSFModel:
+    dark = np.flatnonzero(~(np.asarray(model.star_counts) > 0))
+    if dark.size:
+        raise InputError(f"{kind} frame {dark[0]} (from 0) shows no starlight where the optical model has it.")
+    return model
+
+
 def _joined(parts: list[Any]) -> Array:
     return jax.device_put(np.concatenate(parts))
 
 
 def _fit(start: PSFModel, frames: Frames, priors: Mapping[str, float], steps: int, name: str) -> PSFModel:
     """Maximise a Student likelihood times Gaussian priors. A part that ``priors`` lacks is held."""
-    if not np.all(np.asarray(start.star_counts) > 0):
-        frame = int(np.argmin(np.nan_to_num(start.star_counts)))
-        raise InputError(f"Frame {frame} (from 0) shows no starlight where the optical model has it.")
     models = [start[k] for k in range(len(frames))]
     segments = np.concatenate(segment_modes(Instrument.load(frames.instrument).segments(len(start.optics.axis_m))))
     widths = {part: np.float32(priors.get(part, 0)) for part in _INSTRUMENT | _DRIFT | _STAR}

@@ -58,9 +58,9 @@ class Stack:
         """Without ``members``, the references are screened and grouped. ``starlit`` is them less their companions."""
         # The static image takes the pixel response's place: unlike a fitted gain, it carries its own noise.
         optics = _optics_only(calibration.model)
-        if calibration.reference is not None:  # the science frames may differ in capacitance or measured wavefront
-            optics = optics.replace(optics=optics_for(science))
-        model = fit_stars(optics, science, spectrum)
+        if calibration.reference is not None:  # the science frames may differ in their capacitance
+            optics = optics.replace(optics=dataclasses.replace(optics.optics, detector=optics_for(science).detector))
+        model = fit_stars(optics, science, spectrum, "Science")
         images = starlight(model)
         light = np.mean(images - _backgrounds(model), axis=0)
         residuals = with_measured_errors(science, model).replace(data=science.good * (science.data - images))

@@ -85,6 +85,9 @@ def read_frames(
         options = dataclasses.replace(options, angles=0.0)
     else:
         jwst.check_one_target({str(item): headers[str(item)] for item in science if isinstance(item, Path)})
+        jwst.warn_of_own_reference(
+            *([headers[str(i)] for i in part if isinstance(i, Path)] for part in (science, reference))
+        )
     bands = {str(header["FILTER"]): name for name, header in headers.items() if "FILTER" in header}
     band = options.filter or next(iter([*bands, *(frames.band for frames in ready)]), "")
     instrument = "" if subtracted else jwst.choose_instrument(options.instrument, headers, ready, band)

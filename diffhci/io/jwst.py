@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -60,6 +61,16 @@ def _mask_and_place(header: fits.Header) -> tuple[str, str]:
     pointed = re.search(r"MASK(\d{3}R|[LS]WB)", str(header.get("PPS_APER")))
     mask = pointed[0] if pointed else str(header["CORONMSK"]).replace("MASKA", "MASK")
     return mask, split_place(aperture)[1]
+
+
+def warn_of_own_reference(science: Sequence[fits.Header], reference: Sequence[fits.Header]) -> None:
+    own, others = ({str(h["TARGPROP"]) for h in headers if "TARGPROP" in h} for headers in (science, reference))
+    for target in own & others:
+        warnings.warn(
+            f"{target} is both the target and a reference. Its planets then subtract themselves, which fluxes and "
+            "limits do not allow for. Give all its rolls as science frames.",
+            stacklevel=2,
+        )
 
 
 def check_one_target(headers: Mapping[str, fits.Header]) -> None:

@@ -1,9 +1,13 @@
 """Both forms of FLIP as methods of ``reduce``, with the checks on how well they fit."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+import equinox as eqx
+import jax
 import numpy as np
 
 from diffhci.core.errors import InputError
@@ -72,7 +76,7 @@ def _report(method: Flip, record: Record) -> Drift:
     if not joint.settled:
         record.warn(
             "The fit of the drift did not settle: the wavefront or the pointing is far from the references'. The "
-            "errors allow for that, but a reference closer in time, or a measured wavefront (--opd), would go deeper."
+            "errors allow for that, but a reference closer in time would go deeper."
         )
     if change > _PATTERN_CHANGED:
         record.warn(
@@ -82,7 +86,8 @@ def _report(method: Flip, record: Record) -> Drift:
     if len(places_px):
         record.warn(
             f"The references have light of their own at {len(places_px)} place{'s' * (len(places_px) > 1)}, the "
-            f"brightest {places_px[0].round(1).tolist()} pixels from the star. It was fitted, which costs depth there."
+            f"brightest {places_px[0].round(1).tolist()} pixels from the star. It was fitted, but can hide a planet "
+            "on the same pixels."
         )
     return drift
 
@@ -123,18 +128,33 @@ def _checked_calibration(inputs: MethodInputs, method: str) -> CalibratedModel |
         if inputs.reference is None:
             raise InputError(f"{method} calibrates on a reference star. Give --reference or --calibration.")
         return None
+    calibration = dataclasses.replace(calibration, model=jax.tree.map(_single_precision, calibration.model))
     if not _same_optics(calibration.model.optics, optics):
         raise InputError("The calibration was made for another mask, filter or frame size than the science frames'.")
     if not all(np.isfinite(getattr(calibration.model, name)).all() for name in PARAMETERS):
         raise InputError("The calibration holds NaNs or infinities: its fit diverged. Lower its learning rate.")
-    return calibration
+    if calibration.reference is None or (method == "flip" and inputs.reference is not None):
+        return calibration
+    copies = list(inputs.science.copies_in(calibration.reference))
+    if not copies:
+        return calibration
+    if len(copies) == len(calibration.reference):
+        raise InputError("The calibration was made from the science frames themselves. Calibrate on other stars.")
+    inputs.record.warn(f"The calibration's frames {copies} (from 0) are science frames. It was redone without them.")
+    others = calibration.reference[np.delete(np.arange(len(calibration.reference)), copies)]
+    return CalibratedModel(calibrate_model(others), others)
+
+
+def _single_precision(leaf: Any) -> Any:
+    return jax.device_put(np.asarray(leaf)) if eqx.is_array(leaf) else leaf
 
 
 def _same_optics(theirs: Coronagraph, ours: Coronagraph) -> bool:
     return (
         (theirs.detector.shape, theirs.pupil.shape, theirs.lyot_box)
         == (ours.detector.shape, ours.pupil.shape, ours.lyot_box)
-        and np.array_equal(theirs.wavelengths_m, ours.wavelengths_m)
+        and theirs.wavelengths_m.shape == ours.wavelengths_m.shape
+        and np.allclose(theirs.wavelengths_m, ours.wavelengths_m, atol=0)
         and theirs.mask == ours.mask
     )
 

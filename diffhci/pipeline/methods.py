@@ -12,6 +12,7 @@ from diffhci.flip.marginal import MAX_SCIENCE_FRAMES
 from diffhci.flip.pointings import pointings
 from diffhci.pipeline.flip_methods import flip, flip_paper
 from diffhci.pipeline.prepared import MethodInputs, Prepared, subtraction
+from diffhci.pipeline.result import Record
 from diffhci.speckles.klip import AngularKlip, ReferenceKlip, aligned_library
 from diffhci.speckles.none import AlreadySubtracted
 
@@ -49,7 +50,10 @@ METHODS = {
 }
 
 
-def default_method(science: Frames, *, has_reference: bool, has_recipe: bool) -> str:
+def default_method(science: Frames, record: Record, *, has_reference: bool, has_recipe: bool) -> str:
     if not (science.instrument and has_reference):
         return "klip"
-    return "flip-paper" if has_recipe or len(pointings(science)) > MAX_SCIENCE_FRAMES else "flip"
+    if not has_recipe and len(pointings(science)) > MAX_SCIENCE_FRAMES:
+        record.warn(f"flip takes up to {MAX_SCIENCE_FRAMES} rolls or pointings, so the shallower flip-paper is used.")
+        return "flip-paper"
+    return "flip-paper" if has_recipe else "flip"

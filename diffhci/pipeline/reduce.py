@@ -65,8 +65,8 @@ def reduce(
     Args:
         science: FITS paths or patterns, arrays ``[frame, y, x]``, or :class:`Frames`.
         reference: Frames of other stars, in the same forms.
-        calibration: The result of :func:`calibrate`, its folder, or a fitted :class:`PSFModel`. References
-            given with it take the place of its own.
+        calibration: The result of :func:`calibrate`, its folder, or a fitted :class:`PSFModel`. For ``flip``,
+            references given with it take the place of its own.
         method: ``flip`` (the default for JWST with a reference), ``flip-paper``, ``klip`` or ``residual``.
         star: For JWST, its spectrum starts the fit of the star's colour, and a magnitude gives contrasts.
             ``teff_k``, ``mags`` and ``spectrum`` set those fields of it.
@@ -89,19 +89,8 @@ def reduce(
     science, reference = expand(science), expand([] if reference is None else reference)
     options = FrameOptions(angles, pixel_scale_mas, star_xy, mjd, instrument, filter, radius_mas, opd, background)
     record = Record("reduce", seed)
-    record.add_inputs(
-        [
-            *science,
-            *reference,
-            angles,
-            psf,
-            recipe,
-            instrument,
-            opd,
-            spectrum,
-            *expand([] if background is None else background),
-        ]
-    )
+    backgrounds = expand([] if background is None else background)
+    record.add_inputs([*science, *reference, *backgrounds, angles, psf, recipe, instrument, opd, spectrum])
     star, calibration = host_star(star, teff_k, mags, spectrum), calibrated_model(calibration, record)
 
     with jax.enable_x64(False):
@@ -109,13 +98,13 @@ def reduce(
             frames, library = checked_frames(science, reference, options, method)
         _warn_of_odd_frames(frames, record)
         method = method or default_method(
-            frames, has_reference=library is not None or calibration is not None, has_recipe=recipe is not None
+            frames, record, has_reference=library is not None or calibration is not None, has_recipe=recipe is not None
         )
         for name, value in {"calibration": calibration, "rank": rank, "recipe": recipe}.items():
             if value is not None and name not in METHODS[method].options:
                 raise InputError(f"{name} does not apply to the method {method}.")
-        if calibration is not None and calibration.reference is not None and frames.wavefront is None:
-            frames = frames.replace(wavefront=calibration.reference.wavefront)
+        if calibration is not None and calibration.reference is not None:
+            frames = frames.replace(wavefront=frames.wavefront or calibration.reference.wavefront)
         if star_flux is None and frames.instrument:
             with record.keeping_warnings():
                 star_flux = star.flux_jy(frames.instrument, frames.band)
@@ -158,7 +147,11 @@ def checked_frames(
         options = dataclasses.replace(options, mjd=numbers(options.mjd, "mjd", [1], "one Modified Julian Date")[0])
     expand(science + reference)  # a science file cannot be its own reference
     with jax.enable_x64(False):
-        return read_frames(science, reference, options, subtracted=method == "residual")
+        frames, library = read_frames(science, reference, options, subtracted=method == "residual")
+    if library is not None and (copies := frames.copies_in(library)):
+        k, own = min(copies.items())
+        raise InputError(f"Reference frame {k} (from 0) has the pixels of science frame {own}. Leave it out.")
+    return frames, library
 
 
 def _warn_of_odd_frames(frames: Frames, record: Record) -> None:
@@ -224,6 +217,12 @@ def _diagnose(detection: Detection, frames: Frames, record: Record) -> None:
             f"There is extended light, such as a disc or a galaxy, brightest at {sep_mas:.0f} mas, PA {pa_deg:.0f}. "
             "It counts as noise, so all false-alarm probabilities and limits are cautious, and residual.fits shows "
             "only part of it."
+        )
+    for flux, *offset_mas in detection.unseen_sources:
+        sep_mas, pa_deg = polar_from_offset(np.array(offset_mas))
+        record.warn(
+            f"A source of about {flux:.2g} {detection.map.unit} lies near {sep_mas:.0f} mas, PA {pa_deg:.0f}, on bad "
+            "or saturated pixels or outside the searched field. It was subtracted, but is not among the candidates."
         )
     if not detection.converged:
         record.warn("The fit of the bright sources did not settle, so their fluxes and positions may be biased.")
