@@ -44,7 +44,8 @@ def ring_templates(data, number, band):
 
 
 def depth(fluxes):
-    return 5 * np.sqrt(np.mean(np.square(fluxes), axis=-1))
+    assert np.isnan(fluxes).sum() <= 1  # a map may leave out the place of a source in the references
+    return 5 * np.sqrt(np.nanmean(np.square(fluxes), axis=-1))
 
 
 def map_depth(likelihood):

@@ -14,7 +14,9 @@ from diffhci.detection.field import Field
 from diffhci.optics.response import AbstractResponse
 from diffhci.scene.scene import source_frames
 
-_GLIMPSED = 0.01
+GLIMPSED = 0.01
+"""The least share of a template's power on good pixels for which a source is fitted."""
+
 _CHUNK_VALUES = 2**20
 
 
@@ -40,7 +42,7 @@ class MatchedFilter:
     def a(self) -> np.ndarray:
         """NaN where next to none of a source would show. One under bad pixels still shows by its side lobes."""
         a = self.field.scan(self.weights, self.field.squared_bank)
-        return np.where((self.field.coverage > _GLIMPSED) & (a > 0), a, np.nan)
+        return np.where((self.field.coverage > GLIMPSED) & (a > 0), a, np.nan)
 
     def snr(self, residual: Any) -> np.ndarray:
         """S/N before rescaling."""

@@ -1,6 +1,7 @@
 """A way of removing starlight, set up for one set of pixels, and the fit of bright sources through it."""
 
 import abc
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,11 +15,12 @@ from diffhci.detection.extended import extent, is_extended
 from diffhci.detection.field import Field
 from diffhci.detection.matched_filter import MatchedFilter
 from diffhci.detection.method import Method
+from diffhci.detection.outskirts import Outskirts
 from diffhci.detection.sources import Sources, fit_sources, peak_offset, without_sources
 from diffhci.detection.weights import pixel_weights
 
 MAX_BRIGHT = 12
-_BRIGHT_SNR, _FADED_SNR = 4.7, 3.0
+_BRIGHT_SNR, _FADED_SNR, _OUTSIDE_SNR = 4.7, 3.0, 8.0
 
 
 class SourceFit(NamedTuple):
@@ -73,37 +75,57 @@ class AbstractTuned(abc.ABC):
 
     def fit(self, sources: Sources) -> SourceFit:
         """Fit known sources, then add any other bright one, in turn. Extended light is left in the frames."""
-        field, converged, fitted = self.matched.field, True, not len(sources)
-        extended, known = np.zeros(field.grid.shape, bool), len(sources)
+        extended = np.zeros(self.matched.field.grid.shape, bool)
+        sources, converged = self._refit(sources)
+        # A source may have been only the echo of something that has been modelled since.
+        if (faded := self._own_snr(sources) < _FADED_SNR).any():
+            self.residual = np.asarray(self.subtract(without_sources(self.matched.field, sources[~faded])))
+            sources, converged = self._refit(sources[~faded])
+        while len(sources) < MAX_BRIGHT and (source := self._next_source(sources, extended)) is not None:
+            sources, converged = self._refit(np.vstack([sources, source]))
+        return SourceFit(sources, extended, converged)
+
+    @functools.cached_property
+    def _outskirts(self) -> Outskirts:
+        return Outskirts(self.matched)
+
+    def _noise_at(self, sources: Sources) -> np.ndarray:
+        """The scatter of the raw S/N there, or for a source outside the field, at its edge."""
+        reach = self.matched.field.outer_mas / np.maximum(np.linalg.norm(sources[:, 1:], axis=1, keepdims=True), 1e-9)
+        return self.at(self.scatter(self.matched.snr(self.residual)), np.minimum(reach, 1) * sources[:, 1:])
+
+    def _own_snr(self, sources: Sources) -> np.ndarray:
+        information = [self.matched.normal_equations(source[None, 1:])[0][0, 0] for source in sources]
+        return sources[:, 0] * np.sqrt(information) / self._noise_at(sources)
+
+    def _refit(self, sources: Sources) -> tuple[Sources, bool]:
+        if not len(sources):
+            return sources, True
+        sources, self.residual, converged = fit_sources(self.subtract, self.matched, sources, self._noise_at(sources))
+        return sources, converged
+
+    def _next_source(self, sources: Sources, extended: np.ndarray) -> np.ndarray | None:
+        """The brightest new point source, if any stands out. Extended light on the way is marked in ``extended``."""
+        field, snr = self.matched.field, self.matched.snr(self.residual)
+        scatter = self.scatter(snr)
+        standing_out = snr / scatter / np.hypot(1, self.doubt(sources, scatter))
+        apart = np.linalg.norm(field.grid.offsets_mas()[..., None, :] - sources[:, 1:], axis=-1)
+        new = np.where(np.all(apart >= field.response.fwhm_mas, axis=-1), standing_out, np.nan)
         while True:
-            if not fitted:
-                noise = self.at(self.scatter(self.matched.snr(self.residual)), sources[:, 1:])
-                sources, self.residual, converged = fit_sources(self.subtract, self.matched, sources, noise)
-            snr, fitted = self.matched.snr(self.residual), True
-            scatter = self.scatter(snr)
-            if known:  # a source that was only the echo of something that has been modelled since
-                faded = np.flatnonzero(
-                    sources[:, 0] * self.at(np.sqrt(self.matched.a) / scatter, sources[:, 1:]) < _FADED_SNR
-                )
-                sources, known = np.delete(sources, faded, axis=0), 0
-                if faded.size:
-                    self.residual, fitted = np.asarray(self.subtract(without_sources(field, sources))), not len(sources)
-                    continue
-            standing_out = snr / scatter / np.hypot(1, self.doubt(sources, scatter))
-            new = np.where(extended, np.nan, standing_out)
-            for source in sources:
-                new[np.linalg.norm(field.grid.offsets_mas() - source[1:], axis=-1) < field.response.fwhm_mas] = np.nan
-            if len(sources) == MAX_BRIGHT or not np.any(new > _BRIGHT_SNR):
-                return SourceFit(sources, extended, converged)
             # The brightest first: in the raw map a side lobe can never outshine its own source.
-            index = int(np.nanargmax(np.where(new > 0.7 * _BRIGHT_SNR, snr, np.nan)))
+            contenders = np.where(~extended & (new > 0.7 * _BRIGHT_SNR), snr, 0)
+            if field.frames.instrument and not extended.any():
+                peak, source = self._outskirts.brightest(self.residual, sources[:, 1:])
+                if peak > max(0.9 * contenders.max(), _OUTSIDE_SNR * self._noise_at(source[None])[0]):
+                    return source
+            if not np.any(~extended & (new > _BRIGHT_SNR)):
+                return None
+            index = int(np.argmax(contenders))
             offset_mas = peak_offset(snr, field, index)
             left = (snr - self.at(snr, offset_mas) * self.pattern(offset_mas)) / scatter
-            if is_extended(left, field, offset_mas, standing_out.flat[index]):
-                extended |= extent(standing_out, field, index)
-            else:
-                flux = self.at(snr / np.sqrt(self.matched.a), offset_mas)
-                sources, fitted = np.vstack([sources, [flux, *offset_mas]]), False
+            if not is_extended(left, field, offset_mas, standing_out.flat[index]):
+                return np.array([self.at(snr / np.sqrt(self.matched.a), offset_mas), *offset_mas])
+            extended |= extent(standing_out, field, index)
 
 
 class TunedSubtraction(AbstractTuned):

@@ -10,8 +10,10 @@ from astropy.table import Table
 import diffhci as dh
 from diffhci.cli.main import main
 from diffhci.core.sky import offset_from_polar
-from diffhci.flip.calibration import starlight
+from diffhci.experiments import noise_floor
+from diffhci.flip.calibration import CalibratedModel, starlight
 from diffhci.io.calibration import write_calibration
+from diffhci.io.frames import FrameOptions, read_frames
 
 PLANETS = [(450.0, 40.0, 5e-5), (800.0, 160.0, 2e-5), (1500.0, 280.0, 4e-6)]
 
@@ -71,3 +73,18 @@ def test_a_calibration_that_diverged_or_is_for_other_optics_is_refused(sim):
         dh.reduce(sim.science.replace(band="F356W"), calibration=model)
     with pytest.raises(dh.InputError, match="--reference or --calibration"):
         dh.reduce(sim.science, method="flip")
+
+
+def test_a_science_frame_is_never_its_own_reference(sim):
+    both = dh.Frames.concatenate([sim.reference[0], sim.science])
+    with pytest.raises(dh.InputError, match=r"Reference frame 1 .* science frame 0"):
+        dh.reduce(sim.science, reference=both)
+    result = dh.reduce(sim.science, calibration=CalibratedModel(dh.PSFModel.from_frames(both), both))
+    assert "redone without them" in result.record.warnings[0]
+    assert np.nanmin(result.map.sigma) > noise_floor(sim.science)["depth_jy"].min() / 6
+
+
+def test_the_targets_other_roll_as_a_reference_is_warned_of(tmp_path):
+    first, second = dh.simulate(star_jy=0.36, references=0).save(tmp_path, integrations=1)
+    with pytest.warns(UserWarning, match="both the target and a reference"):
+        read_frames([first], [second], FrameOptions())

@@ -96,3 +96,12 @@ def test_frames_that_the_optics_cannot_explain_say_so():
     sim = visit()
     smeared = sim.science.replace(data=ndimage.gaussian_filter(sim.science.data, 2.0, axes=(1, 2)))
     assert warned(dh.reduce(smeared, reference=sim.reference), "The calibrated optics miss")
+
+
+def test_the_side_lobes_of_sources_that_cannot_be_seen_are_no_planets():
+    """One lies under bad pixels, and one in a corner of the frame, outside the searched field."""
+    sim = visit(planets=[source(2900, 45, 3e-4), source(800, 160, 3e-5)])
+    result = dh.reduce(sim.science.masked(sim.science.separations_mas() < 1100), reference=sim.reference)
+    assert result.candidates[0].false_alarm_prob > 0.01
+    np.testing.assert_allclose(result.detection.unseen_sources[:, 0], [3e-4, 3e-5], rtol=0.15)
+    assert warned(result, "PA 45, on bad or saturated pixels or outside the searched field")
