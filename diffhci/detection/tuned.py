@@ -8,6 +8,7 @@ import numpy as np
 
 from diffhci.core.errors import InputError
 from diffhci.core.radial import radial_scatter
+from diffhci.core.sky import offset_from_polar, polar_from_offset
 from diffhci.core.spline import filled_at
 from diffhci.detection import throughput as losses
 from diffhci.detection.candidates import TEMPLATE_ERROR
@@ -91,8 +92,9 @@ class AbstractTuned(abc.ABC):
 
     def _noise_at(self, sources: Sources) -> np.ndarray:
         """The scatter of the raw S/N there, or for a source outside the field, at its edge."""
-        reach = self.matched.field.outer_mas / np.maximum(np.linalg.norm(sources[:, 1:], axis=1, keepdims=True), 1e-9)
-        return self.at(self.scatter(self.matched.snr(self.residual)), np.minimum(reach, 1) * sources[:, 1:])
+        sep_mas, pa_deg = polar_from_offset(sources[:, 1:])
+        inside_mas = offset_from_polar(np.minimum(sep_mas, self.matched.field.outer_mas), pa_deg)
+        return self.at(self.scatter(self.matched.snr(self.residual)), inside_mas)
 
     def _own_snr(self, sources: Sources) -> np.ndarray:
         information = [self.matched.normal_equations(source[None, 1:])[0][0, 0] for source in sources]

@@ -71,7 +71,7 @@ def write_demo_system(folder: Path, seed: int) -> None:
         telescope.drift(3.0)  # after the slew from the reference star
         frame = telescope.observe(_STAR_JY, epoch_mjd=mjd, angle_deg=rng.uniform(0, 360), planets=[PLANET])
         write_calints(frame, data / f"visit{number}_science_calints.fits", target="SCIENCE", is_reference=False)
-    sep_mas: np.ndarray = np.linspace(400, 2500, 22)
+    sep_mas = np.linspace(400, 2500, 22)
     shallow = LimitCurve(
         sep_mas=sep_mas,
         flux_limit=3e-6 * (1 + (800 / sep_mas) ** 3),
