@@ -67,7 +67,8 @@ def rescale(
     ring = np.stack([_ring_sum(power, sep), _ring_sum(empty, sep)])
     squared_weights = _ring_sum(empty, sep, math.sqrt(0.5))
     near = _nearby_sums(power, empty, sep, EXCLUSION_FWHM * fwhm_px)
-    total, weight = np.where(ring[1] - near[1] > 1, ring - near[:2], np.nan)
+    apart = ring - near[:2]
+    total, weight = np.where(apart[1] > 1, apart, np.nan)
     factor = np.sqrt(np.maximum(total, 1e-30) / weight)
 
     area_px = _correlation_area(np.where(empty, snr / factor, np.nan), fwhm_px)

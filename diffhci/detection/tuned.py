@@ -111,7 +111,8 @@ class AbstractTuned(abc.ABC):
         field, snr = self.matched.field, self.matched.snr(self.residual)
         scatter = self.scatter(snr)
         standing_out = snr / scatter / np.hypot(1, self.doubt(sources, scatter))
-        apart = np.linalg.norm(field.grid.offsets_mas()[..., None, :] - sources[:, 1:], axis=-1)
+        steps_mas = field.grid.offsets_mas()[..., None, :] - sources[:, 1:]
+        apart = np.linalg.norm(steps_mas, axis=-1)
         new = np.where(np.all(apart >= field.response.fwhm_mas, axis=-1), standing_out, np.nan)
         while True:
             # The brightest first: in the raw map a side lobe can never outshine its own source.

@@ -102,5 +102,6 @@ def _less_other_rolls(gram: np.ndarray) -> np.ndarray:
     for k in range(count if count > 1 else 0):
         others = np.delete(np.arange(count), k)
         inverse = np.linalg.pinv(gram[..., others[:, None], others], hermitian=True)
-        mixing[..., k, others] = -np.sum(inverse * gram[..., k, others][..., None, :], axis=-1)
+        products = gram[..., k, others]
+        mixing[..., k, others] = -np.matvec(inverse, products)
     return mixing

@@ -113,5 +113,6 @@ def _site_values(name: str, orbit: Orbit) -> dict[str, Array]:
 def _anchor_mjd(track: Track, dates_mjd: np.ndarray) -> float:
     """The date by which half of the track's signal has arrived."""
     order = np.argsort(dates_mjd)
-    signal = np.cumsum(np.maximum(np.nan_to_num(track.snr[order]), 1e-3) ** 2)
+    snr = np.nan_to_num(track.snr)[order]
+    signal = np.cumsum(snr.clip(min=1e-3) ** 2)
     return float(dates_mjd[order][np.searchsorted(signal, signal[-1] / 2)])

@@ -60,7 +60,8 @@ def _mean(exposure: Exposure) -> Frames:
     mean = mean_of_integrations(frames, errors_known=known)
     if known:
         return mean
-    noise = 1.4826 * np.median(np.abs(np.diff(mean.data[mean.good]))) / math.sqrt(2)
+    steps = np.diff(mean.data[mean.good])
+    noise = 1.4826 * np.median(np.abs(steps)) / math.sqrt(2)
     return mean.replace(sigma=mean.sigma * np.float32(max(noise, 1e-12) * math.sqrt(len(frames))))
 
 
