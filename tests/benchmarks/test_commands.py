@@ -29,10 +29,7 @@ def demos(tmp_path_factory):
     return tmp_path_factory.mktemp("demos")
 
 
-OUTSIDE = pytest.mark.xfail(reason="one of its 14 coordinates has rank 0.9975, just outside the 99% interval")
-
-
-@pytest.mark.parametrize("seed", [0, 1, 2, pytest.param(3, marks=OUTSIDE), 4])
+@pytest.mark.parametrize("seed", range(5))
 def test_demo(demos, seed):
     """The first seed starts with an empty compilation cache."""
     measure(f"demo, seed {seed}", demos / "cache", "demo", "--seed", seed, "--out", demos / f"{seed}")
