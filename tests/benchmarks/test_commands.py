@@ -1,6 +1,7 @@
 """Time and peak memory of each command in its own process, and the demo over five seeds."""
 
 import os
+import re
 import subprocess
 import sys
 import time
@@ -12,14 +13,16 @@ from tests.demo_check import check_demo
 from tests.jwst_injection import calints
 
 
+# A child's ru_maxrss starts at its parent's size, so the command reports its own peak.
+MAIN = "import sys; from diffhci.cli.main import main; assert not main(); print(open('/proc/self/status').read())"
+
+
 def measure(label, cache, *arguments):
     start = time.perf_counter()
-    command = [sys.executable, "-m", "diffhci", *map(str, arguments), "--overwrite"]
-    process = subprocess.Popen(command, env=os.environ | {"XDG_CACHE_HOME": str(cache)}, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    peak_gb = usage.ru_maxrss / 1e6
+    command = [sys.executable, "-c", MAIN, *map(str, arguments), "--overwrite"]
+    status = subprocess.check_output(command, env=os.environ | {"XDG_CACHE_HOME": str(cache)}, text=True)
+    peak_gb = int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1e6
     print(f"\n{label}: {time.perf_counter() - start:.0f} s, {peak_gb:.2f} GB")
-    assert status == 0
     assert peak_gb < 4
     return peak_gb
 
