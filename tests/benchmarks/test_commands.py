@@ -12,7 +12,6 @@ import diffhci as dh
 from tests.demo_check import check_demo
 from tests.jwst_injection import calints
 
-
 # A child's ru_maxrss starts at its parent's size, so the command reports its own peak.
 MAIN = "import sys; from diffhci.cli.main import main; assert not main(); print(open('/proc/self/status').read())"
 
