@@ -79,7 +79,7 @@ class AbstractTuned(abc.ABC):
         extended = np.zeros(self.matched.field.grid.shape, bool)
         sources, converged = self._refit(sources)
         # A source may have been only the echo of something that has been modelled since.
-        if (faded := self._own_snr(sources) < _FADED_SNR).any():
+        if len(sources) and (faded := self._own_snr(sources) < _FADED_SNR).any():
             self.residual = np.asarray(self.subtract(without_sources(self.matched.field, sources[~faded])))
             sources, converged = self._refit(sources[~faded])
         while len(sources) < MAX_BRIGHT and (source := self._next_source(sources, extended)) is not None:

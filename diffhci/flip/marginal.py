@@ -16,7 +16,7 @@ from diffhci.core.frames import Frames
 from diffhci.detection.field import Field
 from diffhci.detection.marginalised import Marginalised
 from diffhci.detection.sources import Sources, without_sources
-from diffhci.flip.calibration import CalibratedModel, calibrate_model
+from diffhci.flip.calibration import CalibratedModel
 from diffhci.flip.companions import Companion, disturbing, in_references, in_science, is_among, without_companions
 from diffhci.flip.joint import JointFit
 from diffhci.flip.stack import Stack
@@ -51,8 +51,8 @@ class Flip:
         science: Frames,
         calibration: CalibratedModel,
         response: AbstractResponse,
-        spectrum: Any = None,
-        recalibrate: Callable[[Frames], PSFModel] = calibrate_model,
+        spectrum: Any,
+        recalibrate: Callable[[Frames], PSFModel],
     ) -> None:
         if len(science) > MAX_SCIENCE_FRAMES:
             raise InputError(
