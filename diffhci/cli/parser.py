@@ -42,12 +42,7 @@ def build_parser() -> argparse.ArgumentParser:
     _frame_options(calibrate)
     _reduce_options(command("reduce", "remove the starlight from one epoch, and map the flux of a planet"))
 
-    search = command("search", "look for planets along orbits, through several epochs' maps")
-    search.add_argument("maps", nargs="+", metavar="MAP", help="likelihood.fits of each epoch")
-    _orbit_options(search, range_required=True)
-    search.add_argument("--score", metavar="NAME", help="common-flux or free-flux (default: by band and unit)")
-    search.add_argument("--nulls", type=int, metavar="N", help="searches of noise, for the false-alarm rate (100)")
-    search.add_argument("--n-orbits", type=int, metavar="N", help="trial orbits (default: as many as needed)")
+    _search_options(command("search", "look for planets along orbits, through several epochs' maps"))
 
     fit = command("fit", "sample a planet's orbit and flux together")
     fit.add_argument("maps", nargs="*", default=[], metavar="MAP", help="likelihood.fits of each epoch")
@@ -98,6 +93,36 @@ def _frame_options(parser: argparse.ArgumentParser) -> Any:
     lacking.add_argument("--instrument", metavar="NAME", help="a mask, such as MASK335R, or a TOML file")
     lacking.add_argument("--filter", metavar="NAME")
     return lacking
+
+
+def _search_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("maps", nargs="+", metavar="MAP", help="likelihood.fits of each epoch")
+    _orbit_options(parser, range_required=True)
+    parser.add_argument("--nulls", type=int, metavar="N", help="searches of noise, for the false-alarm rate (100)")
+    parser.add_argument("--injections", type=int, metavar="N", help="planets to add, for the completeness (0)")
+    parser.add_argument("--north-deg", type=float, nargs="+", metavar="X", help="added to each map's position angles")
+    parser.add_argument("--checkpoint", metavar="FILE", help="to resume from (default: checkpoint.npz in --out)")
+    score = parser.add_argument_group("the score")
+    score.add_argument(
+        "--score",
+        metavar="NAME",
+        help="common-flux, free-flux, hierarchical, k-stacker, reflected or spectral "
+        "(default: a common flux where band and unit allow it)",
+    )
+    score.add_argument(
+        "--template", type=_number_or_path, nargs="+", metavar="F", help="relative flux in each band, or a file of them"
+    )
+    score.add_argument("--flux-scatter", type=float, metavar="X", help="between epochs, for hierarchical (0.3)")
+    bank = parser.add_argument_group("the trial orbits")
+    bank.add_argument("--loss", type=float, metavar="X", help="share of S/N that the nearest one may lose (0.2)")
+    bank.add_argument("--prior", metavar="FILE", help="draws of elements from outside data, to narrow the search")
+    bank.add_argument("--n-orbits", type=int, metavar="N", help="their number, in place of --loss")
+    bank.add_argument(
+        "--grid", type=int, nargs="+", metavar="N", help="a regular grid: values of sma, ecc, inc, aop, pan, tau [mass]"
+    )
+    rival = parser.add_argument_group("to score a background star as a rival")
+    rival.add_argument("--radec-deg", type=float, nargs=2, metavar=("RA", "DEC"), help="of the host")
+    rival.add_argument("--proper-motion-mas-yr", type=float, nargs=2, metavar=("EAST", "NORTH"), help="of the host")
 
 
 def _orbit_options(parser: argparse.ArgumentParser, *, range_required: bool) -> None:

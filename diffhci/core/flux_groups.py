@@ -18,7 +18,7 @@ def flux_groups(epochs: Sequence[Any], model: str = "auto") -> tuple[int, ...]:
     """
     if model not in FLUX_MODELS:
         raise unknown_name("flux model", model, FLUX_MODELS)
-    labels = [(epoch.band.strip().upper(), epoch.unit.strip()) for epoch in epochs]
+    labels = groups_by_band_and_unit(epochs)
     if model == "common-flux" and len(set(labels)) > 1:
         found = "; ".join(f"{epoch.name} has band {epoch.band!r} and unit {epoch.unit!r}" for epoch in epochs)
         raise InputError(f"A common flux needs one band and one unit, but {found}.")
@@ -27,7 +27,14 @@ def flux_groups(epochs: Sequence[Any], model: str = "auto") -> tuple[int, ...]:
         physical = epoch.throughput_corrected and _PHYSICAL.match(epoch.unit.strip()) is not None
         return model == "common-flux" or (model == "auto" and physical)
 
-    keys = [label if shares(epoch) else k for k, (label, epoch) in enumerate(zip(labels, epochs, strict=True))]
+    return _numbered([labels[k] if shares(epoch) else -1 - k for k, epoch in enumerate(epochs)])
+
+
+def groups_by_band_and_unit(epochs: Sequence[Any]) -> tuple[int, ...]:
+    return _numbered([(epoch.band.strip().upper(), epoch.unit.strip()) for epoch in epochs])
+
+
+def _numbered(keys: Sequence[Any]) -> tuple[int, ...]:
     order = list(dict.fromkeys(keys))
     return tuple(order.index(key) for key in keys)
 

@@ -18,6 +18,8 @@ from diffhci.core.source import Source
 from diffhci.core.spline import SkySurface, fill_from_nearest, filled_at, resample
 from diffhci.core.tails import GAUSSIAN_DOF, significance
 
+SAME_DATE_DAYS = 1e-4
+
 
 @dataclasses.dataclass(frozen=True)
 class PointResponse:
@@ -123,7 +125,12 @@ class LikelihoodMap:
     @property
     def significance(self) -> np.ndarray:
         """S/N as the Gaussian deviate of the same false-alarm probability."""
-        return significance(self.snr, self.degrees_of_freedom)
+        return self.snr if self.dof is None else significance(self.snr, self.degrees_of_freedom)
+
+    def seen_range_mas(self) -> np.ndarray:
+        """The least and the greatest separation that was seen."""
+        seen_mas = self.grid.separations_mas()[self.seen]
+        return np.array([seen_mas.min(), seen_mas.max()])
 
     @functools.cached_property
     def surface(self) -> SkySurface:
@@ -173,7 +180,7 @@ class LikelihoodMap:
         """What a point source adds to ``flux`` at every pixel."""
         offset_mas = np.asarray(offset_mas, float)
         if self.response is None:
-            distance = np.linalg.norm(self.grid.offsets_mas() - offset_mas, axis=-1) / self.fwhm_mas
+            distance = self.grid.separations_mas(offset_mas) / self.fwhm_mas
             pattern = np.exp(-2 * math.log(2) * distance**2)  # a Gaussian PSF, filtered with itself
         else:
             pattern = self.response.pattern(offset_mas, self.grid)

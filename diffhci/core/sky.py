@@ -78,8 +78,11 @@ class SkyGrid:
         """The sky offset of every pixel, shaped ``[y, x, 2]``."""
         return offset_from_pixel(pixel_positions(self.shape), np.array(self.star_xy), self.pixel_scale_mas)
 
-    def separations_mas(self) -> np.ndarray:
-        return np.linalg.norm(self.offsets_mas(), axis=-1)
+    def separations_mas(self, offset_mas: Any = (0.0, 0.0)) -> np.ndarray:
+        """Of every pixel, from the star or from a sky offset."""
+        origin_x, origin_y = self.pixel(np.asarray(offset_mas))
+        x, y = np.arange(self.shape[1]) - origin_x, np.arange(self.shape[0]) - origin_y
+        return np.sqrt((x * self.pixel_scale_mas) ** 2 + (y[:, None] * self.pixel_scale_mas) ** 2)
 
     def pixel(self, offset_mas: Any) -> Any:
         return pixel_from_offset(offset_mas, np.array(self.star_xy), self.pixel_scale_mas)

@@ -1,6 +1,7 @@
 """Cubic B-spline interpolation: twice differentiable, so gradient samplers can move on it."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import equinox as eqx
@@ -13,6 +14,7 @@ from scipy import ndimage
 from diffhci.core.sky import SkyGrid, pixel_from_offset
 
 _BORDER = 4  # unseen pixels round a surface, so that a clamped lookup finds nothing
+_REACH = 24  # pixels beyond which a pixel's weight in a spline is under 1e-13
 
 
 def cubic_kernel(distance: Any) -> Any:
@@ -30,8 +32,11 @@ def fill_from_nearest(image: np.ndarray) -> np.ndarray:
     missing = ~np.isfinite(image)
     if not missing.any():
         return image
-    nearest = ndimage.distance_transform_edt(missing, return_distances=False, return_indices=True)
-    return np.nan_to_num(image[tuple(nearest)], posinf=0.0, neginf=0.0)
+    return np.nan_to_num(image[_nearest_known(missing)], posinf=0.0, neginf=0.0)
+
+
+def _nearest_known(missing: np.ndarray) -> tuple[np.ndarray, ...]:
+    return tuple(ndimage.distance_transform_edt(missing, return_distances=False, return_indices=True))
 
 
 def resample(image: np.ndarray, xy: np.ndarray, *, outside: float = 0.0, order: int = 3) -> np.ndarray:
@@ -43,7 +48,13 @@ def resample(image: np.ndarray, xy: np.ndarray, *, outside: float = 0.0, order: 
 
 def filled_at(image: np.ndarray, xy: np.ndarray) -> np.ndarray:
     """:func:`resample` of an image with NaNs, which like its margin take their nearest neighbour's value."""
-    return resample(np.pad(fill_from_nearest(image), 8, mode="edge"), xy + 8)
+    places, last = np.nan_to_num(xy).reshape(-1, 2), np.array(image.shape[::-1]) - 1
+    (left, bottom), (right, top) = (
+        end.clip(0, last).astype(int)
+        for end in (places.min(0, initial=1e9) - _REACH, places.max(0, initial=0) + _REACH)
+    )
+    near = image[bottom : max(top, bottom) + 1, left : max(right, left) + 1]
+    return resample(np.pad(fill_from_nearest(near), 8, mode="edge"), xy + 8 - np.array([left, bottom]))
 
 
 class SkySurface(eqx.Module):
@@ -55,24 +66,24 @@ class SkySurface(eqx.Module):
 
     @classmethod
     def through(cls, planes: Sequence[np.ndarray], seen: np.ndarray, grid: SkyGrid) -> Self:
-        padded = [np.pad(np.where(seen, plane, np.nan), _BORDER, constant_values=np.nan) for plane in planes]
-        coefficients = [*map(spline_coefficients, padded), np.pad(seen, _BORDER).astype(float)]
+        seen = np.pad(seen, _BORDER)
+        nearest = _nearest_known(~seen)
+        coefficients = [*(spline_coefficients(np.pad(plane, _BORDER)[nearest]) for plane in planes), seen * 1.0]
         star_xy = np.array(grid.star_xy, float) + _BORDER
         return cls(np.stack(coefficients, axis=-1), star_xy, np.array(grid.pixel_scale_mas, float))
 
     @classmethod
-    def stack(cls, surfaces: Sequence[Self]) -> Self:
-        """Surfaces of any sizes along one leading axis, for ``jax.vmap``."""
-        rows, columns = np.max([surface.coefficients.shape[:2] for surface in surfaces], axis=0)
-
-        def padded(array: Any) -> np.ndarray:
-            return np.pad(array, ((0, rows - array.shape[0]), (0, columns - array.shape[1]), (0, 0)))
-
-        return cls(
-            np.stack([padded(surface.coefficients) for surface in surfaces]),
-            np.stack([surface.star_xy for surface in surfaces]),
-            np.stack([surface.pixel_scale_mas for surface in surfaces]),
-        )
+    def stack(cls, surfaces: Iterable[Self], grids: Sequence[SkyGrid]) -> Self:
+        """The surfaces of these grids along one leading axis, for ``jax.vmap``. Each is held only while it is copied."""
+        shape = np.max([grid.shape for grid in grids], axis=0) + 2 * _BORDER
+        for k, surface in enumerate(surfaces):
+            if not k:
+                coefficients = jnp.zeros(
+                    (len(grids), *shape, surface.coefficients.shape[2]), surface.coefficients.dtype
+                )
+            coefficients = _placed(coefficients, surface.coefficients, k)
+        star_xy, scales = np.array([grid.star_xy for grid in grids]), [grid.pixel_scale_mas for grid in grids]
+        return cls(coefficients, star_xy + float(_BORDER), np.array(scales, float))
 
     def __call__(self, offset_mas: Float[Array, "2"]) -> tuple[Float[Array, " plane"], Float[Array, ""]]:
         """The planes at one offset, and a coverage that falls smoothly from 1 to 0 where data end."""
@@ -82,7 +93,12 @@ class SkySurface(eqx.Module):
         corner = jnp.floor(xy).astype(int) - 1
         along_x, along_y = cubic_kernel((xy - corner)[:, None] - jnp.arange(4))
         patch = jax.lax.dynamic_slice(jnp.asarray(self.coefficients), (corner[1], corner[0], 0), (4, 4, planes))
-        values = jnp.sum(patch * (along_y[:, None] * along_x)[..., None], axis=(0, 1))
+        values = jnp.dot(along_x, jnp.tensordot(along_y, patch, 1, precision="highest"), precision="highest")
         # The smoothed mask is 5/9 or less on any unseen pixel, and 5/6 on the last pixel of a straight edge.
         ramp = jnp.clip((values[-1] - 0.56) / (5 / 6 - 0.56), 0, 1)
         return values[:-1], ramp**2 * (3 - 2 * ramp)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _placed(stack: Array, item: Array, k: int) -> Array:
+    return jax.lax.dynamic_update_slice(stack, item[None], (k, 0, 0, 0))

@@ -9,6 +9,8 @@ from scipy import optimize, special
 
 from diffhci.core.likelihood_map import LikelihoodMap
 
+DETECTED_BELOW = 0.01
+
 
 @dataclasses.dataclass(frozen=True)
 class FieldTrials:

@@ -41,7 +41,7 @@ def planet_model(
     Each map's star position, north and scale are sampled where they are uncertain.
     """
     dates_mjd = np.array([m.date() for m in maps] + [limit.date() for limit in limits])
-    surfaces = SkySurface.stack([m.surface for m in maps]) if maps else None
+    surfaces = SkySurface.stack([m.surface for m in maps], [m.grid for m in maps]) if maps else None
     ties = np.array([[m.alignment.star_mas, m.alignment.north_deg, m.alignment.scale] for m in maps])
 
     def on_map(surface: SkySurface, offset_mas: Any, flux: Any, tie: Any, errors: Any) -> Any:

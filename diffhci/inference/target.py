@@ -55,7 +55,7 @@ class Target:
         """Each chain takes one of the search's peaks, by its likelihood, and the best of many prior draws there."""
         rng, orbits = np.random.default_rng(seed), {}
         for name, track in self._tracks.items():
-            scores, peaks = track.rivals
+            scores, peaks = track.peaks
             chosen = np.argmax(scores**2 / 2 + rng.gumbel(size=(n_chains, len(scores))), axis=1)
             orbits[name] = jax.tree.map(lambda element, chosen=chosen: element[chosen].repeat(_TRIES_PER_CHAIN), peaks)
 

@@ -1,4 +1,4 @@
-"""The small inputs that come beside frames: a list of angles and a PSF."""
+"""The small inputs that come beside frames and maps: a list of angles, a PSF and a spectral template."""
 
 import os
 from typing import Any
@@ -18,7 +18,7 @@ def read_angles(angles: Any) -> np.ndarray:
     """Degrees, from numbers or from a FITS, npy or text file. One bare number gives a 0-d array."""
     from_file = isinstance(angles, str | os.PathLike)
     name = angles if from_file else "The list of angles"
-    values = _read_array(angles) if from_file else units.Quantity(angles, units.deg).value
+    values = _read_array(angles, units.deg) if from_file else units.Quantity(angles, units.deg).value
     if sum(size > 1 for size in np.shape(values)) > 1:
         raise InputError(f"{name} has shape {values.shape}, but one angle per frame is expected, with decimal points.")
     if not np.isfinite(values).all():
@@ -35,7 +35,24 @@ def read_psf(psf: Any) -> np.ndarray:
     return image
 
 
-def _read_array(path: PathLike) -> np.ndarray:
+def read_template(template: Any) -> np.ndarray:
+    """Relative fluxes, from numbers or from a FITS, npy or text file of one column."""
+    if isinstance(template, list | tuple) and len(template) == 1 and isinstance(template[0], str):
+        template = template[0]
+    from_file = isinstance(template, str | os.PathLike)
+    name = template if from_file else "The template"
+    try:
+        values = _read_array(template) if from_file else np.asarray(template, float)
+    except (TypeError, ValueError) as error:
+        raise error if from_file else InputError(f"The template is {template!r}, but must be numbers.") from None
+    if sum(size > 1 for size in values.shape) > 1:
+        raise InputError(f"{name} has shape {values.shape}, but one flux per band is expected, with decimal points.")
+    if not (np.isfinite(values).all() and (values >= 0).all() and values.any()):
+        raise InputError(f"{name} has fluxes that are missing, negative or all zero.")
+    return values.ravel()
+
+
+def _read_array(path: PathLike, unit: units.Unit | None = None) -> np.ndarray:
     if is_fits(path):
         with open_fits(path) as hdus:
             return read_values(image_hdu(hdus, path), path)
@@ -45,4 +62,4 @@ def _read_array(path: PathLike) -> np.ndarray:
         except (ValueError, EOFError) as error:
             raise InputError(f"{path} is not an npy file of numbers.") from error
     table: Table = read_table(path)
-    return np.stack([numeric_column(table, name, path, units.deg) for name in table.colnames], axis=-1)
+    return np.stack([numeric_column(table, name, path, unit) for name in table.colnames], axis=-1)

@@ -57,13 +57,18 @@ def read_sky_header(header: fits.Header, shape: tuple[int, ...], path: PathLike)
 
 
 def read_plane(hdus: fits.HDUList, name: str, path: PathLike) -> np.ndarray:
+    return _read_planes(hdus, name, path, several=False)[0]
+
+
+def _read_planes(hdus: fits.HDUList, name: str, path: PathLike, *, several: bool) -> np.ndarray:
     if name not in hdus:
         found = ", ".join(hdu.name for hdu in hdus)
         raise InputError(f"{path} has no {name} extension (it has {found}). `diffhci reduce` makes one.")
-    plane = read_values(hdus[name], path)
-    if plane.ndim < 2 or math.prod(plane.shape[:-2]) != 1:
-        raise InputError(f"{path}: {name} has shape {plane.shape}, but one 2-D image is expected.")
-    return plane.reshape(plane.shape[-2:])
+    planes = read_values(hdus[name], path)
+    if planes.ndim < 2 or sum(size > 1 for size in planes.shape[:-2]) > several:
+        expected = "one 2-D image is expected" + (" for each channel" if several else "")
+        raise InputError(f"{path}: {name} has shape {planes.shape}, but {expected}.")
+    return planes.reshape(-1, *planes.shape[-2:])
 
 
 def write_map(likelihood: LikelihoodMap, path: PathLike) -> None:
@@ -97,28 +102,49 @@ def read_map(path: PathLike) -> LikelihoodMap:
     Another tool's file needs extensions ``FLUX`` and ``SIGMA``, north up and east left, and the keywords
     ``CRPIX1``, ``CRPIX2``, ``PIXSCALE``, ``FWHM`` (both in mas) and ``MJD-OBS``.
     """
+    return _read_maps(path, several=False)[0]
+
+
+def read_channels(path: PathLike) -> list[LikelihoodMap]:
+    """A map for each channel of a file with a leading axis. Their bands end in ``[1]`` on."""
+    return _read_maps(path, several=True)
+
+
+def _read_maps(path: PathLike, *, several: bool) -> list[LikelihoodMap]:
     with open_fits(path) as hdus:
-        optional = [name for name in ("DOF", "RESCALING") if name in hdus]
-        planes = {name.lower(): read_plane(hdus, name, path) for name in ("FLUX", "SIGMA", *optional)}
+        names = ["FLUX", "SIGMA", *(name for name in ("DOF", "RESCALING") if name in hdus)]
+        planes = {name.lower(): _read_planes(hdus, name, path, several=several) for name in names}
         header = hdus["FLUX"].header + hdus[0].header
         response = None
         if "RESPONSE" in hdus and "ANCHORS" in hdus:
             response = PointResponse(read_values(hdus["ANCHORS"], path), read_values(hdus["RESPONSE"], path))
     if len({plane.shape for plane in planes.values()}) > 1:
-        shapes = ", ".join(f"{name.upper()} {plane.shape}" for name, plane in planes.items())
+        shapes = ", ".join(f"{name.upper()} {plane.squeeze().shape}" for name, plane in planes.items())
         raise InputError(f"{path} has extensions of different shapes: {shapes}.")
     if np.any(planes["sigma"] < 0):
         raise InputError(f"{path} has negative values in SIGMA. Mark unseen pixels with NaN.")
     errors = (header_number(header, key, path, 0.0) for key in ("STARERR", "NORTHERR", "SCALEERR"))
-    fields: dict[str, Any] = planes | read_sky_header(header, planes["flux"].shape, path)
-    likelihood = LikelihoodMap(
-        fwhm_mas=header_number(header, "FWHM", path), response=response, alignment=Alignment(*errors), **fields
-    )
-    if not likelihood.seen.any():
+    shared = read_sky_header(header, planes["flux"].shape[1:], path)
+    shared |= {"fwhm_mas": header_number(header, "FWHM", path), "response": response, "alignment": Alignment(*errors)}
+    count = len(planes["flux"])
+    bands = [shared.pop("band")] if count == 1 else [f"{shared['band']}[{k + 1}]" for k in range(count)]
+    maps = [
+        LikelihoodMap(**shared | {name: plane[k] for name, plane in planes.items()} | {"band": band})
+        for k, band in enumerate(bands)
+    ]
+    if not any(m.seen.any() for m in maps):
         raise InputError(f"{path} has no pixel with a finite FLUX and a positive SIGMA.")
-    if not likelihood.fwhm_mas >= likelihood.grid.pixel_scale_mas:
-        raise InputError(f"{path} has FWHM = {likelihood.fwhm_mas}, under one pixel. It must be in mas.")
-    return likelihood
+    if not shared["fwhm_mas"] >= shared["grid"].pixel_scale_mas:
+        raise InputError(f"{path} has FWHM = {shared['fwhm_mas']}, under one pixel. It must be in mas.")
+    return maps
+
+
+def write_stacked(images: np.ndarray, grid: SkyGrid, path: PathLike) -> None:
+    """A cube of S/N images, each centred on its track."""
+    header = fits.Header([("FORMATV", FORMAT_VERSION), ("PIXSCALE", grid.pixel_scale_mas, "[mas]")])
+    for axis in (1, 2):
+        header[f"CRPIX{axis}"] = (grid.star_xy[axis - 1] + 1.0, "the track, counting from 1")
+    fits.HDUList([fits.PrimaryHDU(), fits.ImageHDU(images.astype(np.float32), header, "SNR")]).writeto(path)
 
 
 def as_maps(items: Iterable[Any]) -> list[LikelihoodMap]:

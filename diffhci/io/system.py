@@ -16,6 +16,8 @@ from diffhci.io.fits_file import existing_file
 from diffhci.io.folder import PathLike
 from diffhci.io.star import Star
 
+_STAR_KEYS = ("name", "parallax_mas", "mass_msun", "age_myr", "teff_k", "mags", "spectrum")
+_MOTION_KEYS = ("radec_deg", "proper_motion_mas_yr")
 _LIMIT_KEYS = ("threshold_sigma", "completeness", "epoch_mjd", "band", "flux_unit")
 _TEXT_KEYS = (
     "map",
@@ -43,6 +45,7 @@ class System:
     star: Star
     mass_msun: Any
     parallax_mas: Any
+    motion: dict[str, Any]
     epochs: list[dict[str, Any]]
     priors: dict[str, Any]
 
@@ -52,9 +55,12 @@ def read_system(path: PathLike, reduce_options: Collection[str]) -> System:
     tables = read_toml(existing_file(path))
     _check_keys(tables, ("star", "epoch", "planet"), f"{path}")
     star, planets = tables.get("star", {}), tables.get("planet", {})
-    _check_keys(
-        star, ("name", "parallax_mas", "mass_msun", "age_myr", "teff_k", "mags", "spectrum"), f"[star] of {path}"
-    )
+    _check_keys(star, (*_STAR_KEYS, *_MOTION_KEYS), f"[star] of {path}")
+    motion = {key: star[key] for key in _MOTION_KEYS if key in star}
+    if len(motion) == 1 or not all(isinstance(v, list) and len(v) == 2 and _are_numbers(v) for v in motion.values()):
+        raise InputError(
+            f"[star] of {path} needs both of {' and '.join(_MOTION_KEYS)} or neither, as two numbers each."
+        )
     for key in ("parallax_mas", "mass_msun"):
         if key not in star:
             raise InputError(f"{path} needs {key} in its [star] table, as a number or as [mean, sigma].")
@@ -72,6 +78,7 @@ def read_system(path: PathLike, reduce_options: Collection[str]) -> System:
         name=str(star.get("name", Path(path).stem)),
         mass_msun=star["mass_msun"],
         parallax_mas=star["parallax_mas"],
+        motion=motion,
         epochs=[_epoch(table, Path(path), k, reduce_options) for k, table in enumerate(tables["epoch"], 1)],
         priors={element: _prior(element, value, f"{element} in {path}") for element, value in priors.items()},
     )

@@ -29,7 +29,7 @@ def _cubic_starter(mean: Array, e: Array) -> Array:
     d = 3 * (1 - e) + alpha * e
     q = 2 * alpha * d * (1 - e) - mean**2
     r = 3 * alpha * d * (d - 1 + e) * mean + mean**3
-    w = jnp.cbrt(r + jnp.sqrt(q**3 + r**2)) ** 2
+    w = jnp.exp(2 / 3 * jnp.log(r + jnp.sqrt(q**3 + r**2)))  # cbrt would keep the whole solver off the vector units
     return (2 * r * w / (w**2 + w * q + q**2) + mean) / d
 
 

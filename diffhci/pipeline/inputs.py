@@ -7,11 +7,9 @@ from typing import Any
 import numpy as np
 
 from diffhci.core.errors import InputError
-from diffhci.core.likelihood_map import LikelihoodMap
+from diffhci.core.likelihood_map import SAME_DATE_DAYS, LikelihoodMap
 from diffhci.core.limits import AbstractLimits
 from diffhci.io.star import Star
-
-_SAME_DATE_DAYS = 1e-4
 
 
 def numbers(value: Any, name: str, counts: Sequence[int], form: str) -> list[float]:
@@ -55,7 +53,7 @@ def check_independent(epochs: Sequence[LikelihoodMap | AbstractLimits]) -> None:
     for k, epoch in enumerate(epochs):
         date = epoch.date()
         for other in epochs[:k]:
-            if abs(date - other.date()) < _SAME_DATE_DAYS and epoch.band == other.band:
+            if abs(date - other.date()) < SAME_DATE_DAYS and epoch.band == other.band:
                 raise InputError(
                     f"{other.name} and {epoch.name} have the same date and band. Give each observation once, "
                     "as its map where there is one; or give each its own date."

@@ -15,6 +15,7 @@ from diffhci.core.likelihood_map import LikelihoodMap
 from diffhci.core.limits import LimitMap
 from diffhci.detection.candidates import Candidate
 from diffhci.detection.detect import Detection
+from diffhci.detection.false_alarm import DETECTED_BELOW
 from diffhci.detection.limits import flux_limits
 from diffhci.detection.marginalised import Marginalised
 from diffhci.detection.source_posterior import source_draws
@@ -30,7 +31,6 @@ from diffhci.pipeline.measurement import Measurement
 from diffhci.pipeline.result import AbstractResult, Record
 from diffhci.report import epoch_figures, page, wavefront_figures
 
-DETECTED_BELOW = 0.01
 """The false-alarm probability under which a headline calls something a detection."""
 
 

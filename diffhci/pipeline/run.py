@@ -27,8 +27,10 @@ from diffhci.pipeline.reduce import checked_frames, reduce
 from diffhci.pipeline.reduction import Reduction
 from diffhci.pipeline.result import AbstractResult, Record, log
 from diffhci.pipeline.sample import search_space
-from diffhci.pipeline.search import Search, search
+from diffhci.pipeline.search import search
+from diffhci.pipeline.search_result import Search
 from diffhci.report import page
+from diffhci.stacking.epochs import epoch_dates
 
 _REDUCE_OPTIONS = set(inspect.signature(reduce).parameters) - {
     "science", "star", "teff_k", "mags", "spectrum", "seed", "out", "overwrite",
@@ -40,7 +42,7 @@ _WORTH_FITTING = 0.1
 class Run(AbstractResult):
     """``reductions`` are keyed by their epoch's number in the file, from 1.
 
-    ``search`` is None with fewer than two maps, and ``posterior`` is None where the search found only noise.
+    ``search`` is None with maps of fewer than two dates, and ``posterior`` is None where the search found only noise.
     """
 
     name: str
@@ -84,7 +86,7 @@ def run(system: PathLike, *, seed: int = 0, out: PathLike | None = None, overwri
     """
     check_destination(out, overwrite=overwrite)
     spec, record = read_system(system, _REDUCE_OPTIONS), Record("run", seed)
-    star = {name: mean_and_sigma(getattr(spec, name), name) for name in ("mass_msun", "parallax_mas")}
+    star: dict[str, Any] = {name: mean_and_sigma(getattr(spec, name), name) for name in ("mass_msun", "parallax_mas")}
     record.add_inputs([system, *(epoch.get(key) for epoch in spec.epochs for key in ("map", "limits"))])
     numbered = [(number, dict(epoch)) for number, epoch in enumerate(spec.epochs, 1)]
     norths = {
@@ -108,14 +110,12 @@ def run(system: PathLike, *, seed: int = 0, out: PathLike | None = None, overwri
     maps = [_with_north(m, *norths[n]) if n in norths else m for n, m in sorted(by_number.items())]
 
     found = posterior = None
-    if len(maps) > 1:
+    if len(epoch_dates(maps)[0]) > 1:
         with jax.enable_x64(True):
             sma_prior = spec.priors.get("sma_au", dist.LogUniform(*DEFAULT_SMA_AU))
             fixed = {"mtot_msun": star["mass_msun"][0], "parallax_mas": star["parallax_mas"][0], "sma_au": sma_prior}
             low, high = search_space(maps, fixed).sma_range_au
-        found = search(
-            maps, mass_msun=star["mass_msun"], parallax_mas=star["parallax_mas"], sma_au=(low, high * 1.0001), seed=seed
-        )
+        found = search(maps, **star, **spec.motion, sma_au=(low, high * 1.0001), seed=seed)
         _absorb(record, "search", found)
     if found is None or found.false_alarm_probs()[0] < _WORTH_FITTING:
         known: dict[str, Any] = {**star, "priors": spec.priors, "start": found and found.tracks[0]}

@@ -16,8 +16,12 @@ from diffhci.inference.target import Target, orbit_priors
 from diffhci.pipeline.inputs import check_count, check_independent
 from diffhci.pipeline.posterior import MAX_R_HAT, Posterior
 from diffhci.pipeline.result import Record
+from diffhci.pipeline.search_plan import plan_search
+from diffhci.stacking.declared import narrowed
+from diffhci.stacking.score import Score
 from diffhci.stacking.space import OrbitSpace, visible_space
-from diffhci.stacking.tracks import Searcher, Track, subtract_track
+from diffhci.stacking.stack import Stack
+from diffhci.stacking.tracks import Track, subtract_source
 
 _MAX_ROUNDS = 8
 _WARMUP = 1000
@@ -41,7 +45,7 @@ def sample(
         with record.timed("search"):
             for name in priors if maps else ():
                 tracks[name] = starting_track(left, flux_groups(maps), priors[name], record)
-                left = subtract_track(left, tracks[name])
+                left = subtract_source(left, tracks[name])
         return run_chains(model, priors, maps, tracks, record, chains=chains, draws=draws)
 
 
@@ -55,18 +59,23 @@ def search_space(maps: Sequence[LikelihoodMap], priors: Mapping[str, Any]) -> Or
         )
 
     sma_au = values("sma_au")
-    fixed = {name: float(priors[name]) for name in ELEMENTS[1:6] if isinstance(priors.get(name), int | float)}
+    fixed = {
+        name: np.array([priors[name]], float) for name in ELEMENTS[1:6] if isinstance(priors.get(name), int | float)
+    }
     star = [
         (values(name).mean(), min(values(name).std(), values(name).mean() / 3))
         for name in ("mtot_msun", "parallax_mas")
     ]
-    return visible_space(maps, (max(sma_au.min(), 1e-6), sma_au.max()), *star, **fixed)
+    return narrowed(visible_space(maps, (max(sma_au.min(), 1e-6), sma_au.max()), *star), fixed)
 
 
 def starting_track(
     maps: Sequence[LikelihoodMap], groups: tuple[int, ...], priors: Mapping[str, Any], record: Record
 ) -> Track:
-    return Searcher(maps, groups, search_space(maps, priors), record.seed, None).best_track(maps)
+    """The peak of the likelihood that the sampler sees, so with the maps' noise taken as they state it."""
+    score = Score.of(groups)
+    searcher = plan_search(maps, score, search_space(maps, priors), Record("search", record.seed))
+    return next(searcher.tracks(maps, Stack.of(maps, [m.significance for m in maps], score)))
 
 
 def run_chains(

@@ -1,98 +1,43 @@
 """``search``: planets along orbits, through the maps of several epochs."""
 
 import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from astropy.table import Table
-from matplotlib.figure import Figure
 
-from diffhci.core.errors import InputError
-from diffhci.core.flux_groups import describe_flux_groups, flux_groups
+from diffhci.core.errors import InputError, unknown_name
 from diffhci.core.likelihood_map import LikelihoodMap
-from diffhci.inference.priors import ELEMENTS
+from diffhci.io.arrays import read_template
+from diffhci.io.checkpoint import open_checkpoint
+from diffhci.io.draws import read_draws
 from diffhci.io.exposure import expand
 from diffhci.io.folder import PathLike, check_destination
-from diffhci.io.maps import as_maps
-from diffhci.io.tables import result_table, write_table
-from diffhci.orbits.orbit import REFERENCE_MJD
-from diffhci.pipeline.inputs import check_count, check_independent, mean_and_sigma, value_range
-from diffhci.pipeline.reduction import DETECTED_BELOW
-from diffhci.pipeline.result import AbstractResult, Record
-from diffhci.report import orbit_figures, page
+from diffhci.io.maps import as_maps, read_channels
+from diffhci.orbits.phase import lambert
+from diffhci.pipeline.background_star import background_drift_mas
+from diffhci.pipeline.inputs import (
+    check_count,
+    check_independent,
+    check_positive,
+    mean_and_sigma,
+    numbers,
+    value_range,
+)
+from diffhci.pipeline.result import Record
+from diffhci.pipeline.search_plan import plan_search
+from diffhci.pipeline.search_result import Search
+from diffhci.stacking.channels import template_maps
+from diffhci.stacking.declared import narrowed
+from diffhci.stacking.epochs import epoch_dates
+from diffhci.stacking.findings import find_tracks
+from diffhci.stacking.score import FLUX_SCATTER, SCORES, Score
 from diffhci.stacking.space import visible_space
-from diffhci.stacking.tracks import Searcher, Track, false_alarm_prob
 
 _MIN_NULLS = 10
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Search(AbstractResult):
-    """Tracks, best first, and the best scores of the null searches."""
-
-    maps: list[LikelihoodMap]
-    tracks: list[Track]
-    null_scores: np.ndarray
-    record: Record
-
-    def false_alarm_probs(self) -> np.ndarray:
-        """For the whole search; NaN if no nulls were run."""
-        scores = np.array([track.score for track in self.tracks])
-        return false_alarm_prob(scores, self.null_scores) if len(self.null_scores) else scores * np.nan
-
-    def table(self) -> Table:
-        units = {(m.band, m.unit) for m in self.maps}
-        columns: dict[str, Any] = {name: [getattr(t.orbit, name) for t in self.tracks] for name in ELEMENTS}
-        columns["flux"] = [track.mean_flux() if len(units) == 1 else np.nan for track in self.tracks]
-        columns["score"] = [track.score for track in self.tracks]
-        columns["false_alarm_prob"] = self.false_alarm_probs()
-        columns["flags"] = [",".join(track.flags()) or "none" for track in self.tracks]
-        columns["snr_by_epoch"] = np.array([track.snr for track in self.tracks])
-        columns["flux_by_epoch"] = np.array([track.snr * track.sigma for track in self.tracks])
-        return result_table(
-            columns,
-            tau_reference_mjd=REFERENCE_MJD,
-            epochs_mjd=[m.date() for m in self.maps],
-            flux_units=[m.unit for m in self.maps],
-        )
-
-    def headline(self) -> str:
-        best, chance = self.tracks[0], self.false_alarm_probs()[0]
-        if np.isnan(chance):
-            return f"The best track scores {best.score:.1f}. No null searches were run, so it may be noise."
-        verdict = "A track is detected" if chance < DETECTED_BELOW else "No track is detected"
-        caveat = f" It rests on {best.flags()[0].replace('_', ' ')}." if best.flags() else ""
-        return (
-            f"{verdict}. The best scores {best.score:.1f}, where searches of noise reach "
-            f"{np.median(self.null_scores):.1f}: false-alarm probability {chance:.2g}.{caveat}"
-        )
-
-    def plot(self) -> Figure:
-        """The maps stacked along the best track, and its score against those of the nulls."""
-        return orbit_figures.search_figure(self.maps, self.tracks[0], self.null_scores)
-
-    def sections(self) -> list[page.Section]:
-        rows, settings = self.table(), self.record.settings
-        rows.remove_columns(["snr_by_epoch", "flux_by_epoch"])
-        blocks = [
-            page.paragraph(f"{settings['n_orbits']:,} trial orbits were scored with {settings['flux_model']}."),
-            page.picture(
-                self.plot(),
-                "The best track: all epochs stacked along it, its S/N in each, and its score against noise.",
-            ),
-            page.picture(
-                orbit_figures.stamps_figure(self.maps, self.tracks[0]), "Each epoch's S/N round the best track."
-            ),
-            page.table(
-                rows, "Each track was found with the better ones subtracted. Its elements are one of many that fit."
-            ),
-        ]
-        return [page.Section("Orbit search", blocks)]
-
-    def write_files(self, folder: Path) -> None:
-        write_table(self.table(), folder / "tracks.ecsv")
+_LOSSES = (0.02, 0.6)
 
 
 def search(
@@ -102,8 +47,19 @@ def search(
     parallax_mas: Any,
     sma_au: Any,
     score: str = "auto",
+    template: Any = None,
+    flux_scatter: float | None = None,
+    phase_function: Callable[[jax.Array], jax.Array] | None = None,
     nulls: int = 100,
+    injections: int = 0,
+    loss: float | None = None,
     n_orbits: int | None = None,
+    grid: Sequence[int] | None = None,
+    prior: Any = None,
+    north_deg: Any = None,
+    radec_deg: Any = None,
+    proper_motion_mas_yr: Any = None,
+    checkpoint: PathLike | None = None,
     seed: int = 0,
     out: PathLike | None = None,
     overwrite: bool = False,
@@ -111,45 +67,134 @@ def search(
     """Look for planets along Keplerian tracks, including those too faint for any one epoch.
 
     Args:
-        maps: Likelihood maps of two or more epochs, or their paths.
+        maps: Likelihood maps of two or more epochs, or their paths. Maps of one date are its channels.
         mass_msun: The total mass: a value, or a value and its standard deviation. So is ``parallax_mas``.
         sma_au: The lowest and highest semi-major axis.
-        score: ``common-flux``, ``free-flux``, or ``auto``, which shares a flux where the units allow it.
+        score: ``common-flux``, ``free-flux``, ``hierarchical``, ``k-stacker``, ``reflected``, ``spectral``; or
+            ``auto``, which shares a flux where the units allow it.
+        template: The planet's relative flux in each band: by name, or in order of first appearance, or as a file.
+        flux_scatter: For ``hierarchical``, the spread of the epochs' fluxes over their mean; 0.3 by default.
+        phase_function: For ``reflected``, a JAX function of the phase angle in radians; Lambert's by default.
         nulls: How many searches of turned maps give the false-alarm probability; 0 skips it.
-        n_orbits: The number of trial orbits. By default it follows from the PSF, the dates and the range.
+        injections: How many planets are added and searched for, to measure the completeness.
+        loss: The share of a planet's S/N that the nearest trial orbit may lose, before refinement; 0.2 by default.
+        n_orbits: A number of trial orbits, in place of ``loss``.
+        grid: In place of either, a regular grid: how many values of sma, ecc, inc, aop, pan, tau and perhaps mass.
+        prior: Draws of any elements from outside data. Only the ranges that they span are searched.
+        north_deg: One angle for each of ``maps``, which is added to its position angles.
+        radec_deg: The star's coordinates. With ``proper_motion_mas_yr``, a background star is scored as a rival.
+        checkpoint: The file from which an interrupted search resumes; ``checkpoint.npz`` in ``out`` by default.
         out: A folder in which to save the result.
     """
     check_destination(out, overwrite=overwrite)
-    check_count(0, seed=seed, nulls=nulls)
-    check_count(1, n_orbits=n_orbits)
+    _check_counts(seed, nulls, injections)
+    _check_bank(loss, n_orbits, grid)
+    _check_score(score, template, flux_scatter, phase_function)
+    star = mean_and_sigma(mass_msun, "mass_msun"), mean_and_sigma(parallax_mas, "parallax_mas")
+    record, sources = Record("search", seed), expand(maps)
+    record.add_inputs([*sources, prior, template])
+    maps = _maps_to_score(sources, north_deg, template)
+    scoring = Score.named(score, maps, flux_scatter or FLUX_SCATTER)
+    phases = (phase_function or lambert) if score == "reflected" else None
+    if phases and not scoring.linear:
+        raise InputError("A phase curve needs two or more epochs with one band and one unit.")
+    space = visible_space(maps, value_range(sma_au, "sma_au"), *star, phases)
+    if prior is not None:
+        space = narrowed(space, read_draws(prior))
+    drifts_mas = {"stationary": np.zeros((len(space.days), 2))}
+    if radec_deg is not None or proper_motion_mas_yr is not None:
+        dates = epoch_dates(maps)[0]
+        drifts_mas["background"] = background_drift_mas(dates, star[1][0], radec_deg, proper_motion_mas_yr)
+    if checkpoint is None and out is not None:
+        checkpoint = Path(out) / "checkpoint.npz"
+    resumed = None if checkpoint is None else open_checkpoint(checkpoint)
+
+    record.settings = {"mass_msun": star[0], "parallax_mas": star[1], "sma_au": space.sma_range_au, "nulls": nulls}
+    record.settings |= {"score": score, "flux_model": scoring.describe()}
+    given = {"template": template, "flux_scatter": flux_scatter, "loss": loss, "grid": grid, "north_deg": north_deg}
+    given |= {"radec_deg": radec_deg, "proper_motion_mas_yr": proper_motion_mas_yr}
+    record.settings |= {name: value for name, value in given.items() if value is not None}
+    record.settings |= {} if prior is None else {"prior": "declared"}
+    with jax.enable_x64(True):
+        with record.timed("bank"):
+            bank: dict[str, Any] = {"loss": loss, "n_orbits": n_orbits, "grid": grid, "checkpoint": resumed}
+            searcher = plan_search(maps, scoring, space, record, searches=1 + nulls + injections, **bank)
+        with record.timed("search"):
+            findings = find_tracks(searcher, maps, drifts_mas, nulls, seed)
+    record.diagnostics |= {"null_scores": findings.null_scores.round(3), "noise_tails": vars(findings.tails)}
+    record.diagnostics["correlation_between_epochs"] = round(findings.persistence, 3)
+    result = Search(maps, findings, searcher, record)
+    if injections:
+        with record.timed("injections"):
+            result = dataclasses.replace(result, injected=result.completeness(injections))
+    if out is not None:
+        result.save(out, overwrite=overwrite)
+    if checkpoint is not None:
+        Path(checkpoint).unlink(missing_ok=True)
+    return result
+
+
+def _check_counts(seed: int, nulls: int, injections: int) -> None:
+    check_count(0, seed=seed, nulls=nulls, injections=injections)
     if 0 < nulls < _MIN_NULLS:
         raise InputError(
             f"{nulls} null searches are too few for a false-alarm probability. Use 0, or {_MIN_NULLS} or more."
         )
-    star = mean_and_sigma(mass_msun, "mass_msun"), mean_and_sigma(parallax_mas, "parallax_mas")
-    record, sources = Record("search", seed), expand(maps)
-    record.add_inputs(sources)
-    maps = as_maps(sources)
-    if len(maps) < 2:
-        raise InputError("An orbit search needs maps of two or more epochs. For one, see its candidates.ecsv.")
+    if injections and not nulls:
+        raise InputError("Injections need a threshold from null searches, so nulls cannot be 0.")
+
+
+def _check_bank(loss: float | None, n_orbits: int | None, grid: Any) -> None:
+    check_count(1, n_orbits=n_orbits)
+    check_positive(loss=loss)
+    if sum(value is not None for value in (loss, n_orbits, grid)) > 1:
+        raise InputError("Each of loss, n_orbits and grid sets the bank by itself. Give one.")
+    if loss is not None and not _LOSSES[0] <= loss <= _LOSSES[1]:
+        raise InputError(f"loss is {loss:g}, but must be a fraction of the S/N, from {_LOSSES[0]} to {_LOSSES[1]}.")
+
+
+def _check_score(score: str, template: Any, flux_scatter: float | None, phase_function: Any) -> None:
+    if score not in SCORES:
+        raise unknown_name("score", score, SCORES)
+    check_positive(flux_scatter=flux_scatter)
+    if score == "spectral" and template is None:
+        raise InputError("The spectral score needs a template: the planet's relative flux in each band or channel.")
+    for name, value, owner in (
+        ("flux_scatter", flux_scatter, "hierarchical"),
+        ("phase_function", phase_function, "reflected"),
+    ):
+        if value is not None and score != owner:
+            raise InputError(f"{name} belongs to the {owner} score, but the score is {score}.")
+    if phase_function is not None and not callable(phase_function):
+        raise InputError(f"phase_function is {phase_function!r}, but must be a function of the phase angle.")
+
+
+def _maps_to_score(sources: Sequence[Any], north_deg: Any, template: Any) -> list[LikelihoodMap]:
+    """Every channel of every source, north up; or, with a template, one map for each date."""
+    count = len(sources)
+    angles = [0.0] * count if north_deg is None else numbers(north_deg, "north_deg", [count], f"{count} angles")
+    maps = [
+        channel.turned(angle) if angle else channel
+        for source, angle in zip(sources, angles, strict=True)
+        for channel in (read_channels(source) if isinstance(source, Path) else as_maps([source]))
+    ]
     check_independent(maps)
-    groups = flux_groups(maps, score)
-    space = visible_space(maps, value_range(sma_au, "sma_au"), *star)
-    with jax.enable_x64(True):
-        with record.timed("search"):
-            searcher = Searcher(maps, groups, space, seed, n_orbits)
-            tracks, empty = searcher.tracks()
-        with record.timed("nulls"):
-            null_scores = searcher.null_scores(empty, nulls)
-    record.settings = {"mass_msun": star[0], "parallax_mas": star[1], "sma_au": space.sma_range_au, "nulls": nulls}
-    record.settings |= {"flux_model": describe_flux_groups(groups), "n_orbits": searcher.n_orbits}
-    record.diagnostics = {"orbits_needed": round(searcher.orbits_needed), "null_scores": null_scores.round(3)}
-    if searcher.orbits_needed > 2 * searcher.n_orbits:
-        record.warn(
-            f"This range needs about {searcher.orbits_needed:.0e} trial orbits and got {searcher.n_orbits:.0e}, "
-            "so a faint planet may be missed. Narrow --sma-au, or raise --n-orbits."
-        )
-    result = Search(maps, tracks, null_scores, record)
-    if out is not None:
-        result.save(out, overwrite=overwrite)
-    return result
+    bands, maps = list(dict.fromkeys(m.band for m in maps)), [m for m in maps if m.seen.any()]
+    if template is not None:
+        maps = template_maps(maps, _by_band(template, bands))
+    if len(epoch_dates(maps)[0]) < 2:
+        found = f", but all {len(maps)} have one date" if len(maps) > 1 else ""
+        raise InputError(f"An orbit search needs maps of two or more epochs{found}. For one, see its candidates.ecsv.")
+    return maps
+
+
+def _by_band(template: Any, bands: list[str]) -> dict[str, float]:
+    if isinstance(template, Mapping):
+        for band in bands:
+            if band not in template:
+                raise InputError(f"The template has no flux for the band {band!r}.")
+        template = [template[band] for band in bands]
+    values = read_template(template)
+    if len(values) != len(bands):
+        raise InputError(f"The template has {len(values)} values, but the maps have {len(bands)} bands: {bands}.")
+    return dict(zip(bands, values.tolist(), strict=True))

@@ -7,26 +7,16 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from diffhci.core.likelihood_map import LikelihoodMap
-from diffhci.core.sky import SkyGrid
 from diffhci.report.sky_image import SNR_STYLE, show_sky
-from diffhci.stacking.tracks import Track
+from diffhci.stacking.tracks import Photometry, Track
 
-_STAMPS_PER_ROW = 7
-
-
-def _stamps(maps: Sequence[LikelihoodMap], track: Track) -> tuple[np.ndarray, SkyGrid]:
-    fwhm_mas = max(m.fwhm_mas for m in maps)
-    grid = SkyGrid.centred(4 * fwhm_mas, fwhm_mas / 6)
-    return np.array([m.at(m.snr, grid.offsets_mas() + at) for m, at in zip(maps, track.offsets_mas, strict=True)]), grid
+_STAMPS_PER_ROW, _MAX_STAMPS = 7, 42
 
 
 def search_figure(maps: Sequence[LikelihoodMap], track: Track, null_scores: np.ndarray) -> Figure:
     figure = Figure(figsize=(13, 3.8), layout="constrained")
     first, second, third = figure.subplots(1, 3)
-    stamps, grid = _stamps(maps, track)
-    weights = np.isfinite(stamps) * np.nan_to_num(np.abs(track.flux) / track.sigma)[:, None, None]
-    norm = np.linalg.norm(weights, axis=0)
-    stacked = np.nansum(weights * stamps, axis=0) / np.where(norm > 0, norm, np.nan)
+    stacked, grid = track.stacked(maps)
     figure.colorbar(show_sky(first, stacked, grid, star=False, **SNR_STYLE), extend="both")
     first.set_title("S/N, stacked along the track")
 
@@ -45,15 +35,27 @@ def search_figure(maps: Sequence[LikelihoodMap], track: Track, null_scores: np.n
     return figure
 
 
-def stamps_figure(maps: Sequence[LikelihoodMap], track: Track) -> Figure:
-    columns, rows = min(len(maps), _STAMPS_PER_ROW), math.ceil(len(maps) / _STAMPS_PER_ROW)
+def stamps_figure(maps: Sequence[LikelihoodMap], track: Photometry) -> Figure:
+    stamps, grid = track.stamps(maps)
+    shown = np.sort(np.argsort(-np.nan_to_num(track.snr), kind="stable")[:_MAX_STAMPS])
+    columns, rows = min(len(shown), _STAMPS_PER_ROW), math.ceil(len(shown) / _STAMPS_PER_ROW)
     figure = Figure(figsize=(1.75 * columns + 0.8, 2.0 * rows), layout="constrained")
-    stamps, grid = _stamps(maps, track)
-    for k, (likelihood, stamp) in enumerate(zip(maps, stamps, strict=True)):
-        axes = figure.add_subplot(rows, columns, k + 1)
-        drawn = show_sky(axes, stamp, grid, star=False, **SNR_STYLE)
+    for place, k in enumerate(shown, 1):
+        axes = figure.add_subplot(rows, columns, place)
+        drawn = show_sky(axes, stamps[k], grid, star=False, **SNR_STYLE)
         axes.scatter(0, 0, s=330, facecolors="none", edgecolors="black")
         axes.set(xlabel="", ylabel="", xticks=[], yticks=[])
-        axes.set_title(f"MJD {likelihood.date():.0f}", fontsize=10)
+        share = f": {track.shares[k]:.0%}" if isinstance(track, Track) else ""
+        axes.set_title(f"MJD {maps[k].date():.0f}{share}", fontsize=10)
     figure.colorbar(drawn, ax=figure.axes, extend="both", shrink=0.9, aspect=12)
+    return figure
+
+
+def completeness_figure(snr: np.ndarray, found: np.ndarray) -> Figure:
+    figure = Figure(figsize=(6, 3.6), layout="constrained")
+    axes = figure.subplots()
+    bins = np.array_split(np.argsort(snr), min(len(snr), 8))
+    axes.plot([snr[members].mean() for members in bins], [found[members].mean() for members in bins], "o-")
+    axes.plot(snr, found, "|", color="0.5")
+    axes.set(title="Completeness", xlabel="Total S/N", ylabel="Share found")
     return figure

@@ -1,75 +1,175 @@
-"""The scan: millions of trial orbits in constant memory, in single precision."""
+"""The scan: a span of a bank's rows against the tables, in constant memory and single precision.
+
+Each row offers its best node. The node rides in the last ten bits of the squared score, so one maximum finds
+both, several times faster than ``argmax``. Such a number is a *mark*.
+"""
+
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jax.lax import optimization_barrier as barrier
+from jaxtyping import Array, Float, Int
 
-from diffhci.core.sky import pixel_from_offset
-from diffhci.orbits.orbit import Orbit, period_days, plane_position, sky_axes
-from diffhci.stacking.score import Stack, squared_score
-from diffhci.stacking.space import OrbitSpace
+from diffhci.stacking.bank import MAX_ANGLES, AbstractBank
+from diffhci.stacking.polar import Planes, Tables
+from diffhci.stacking.score import best_flux
+from diffhci.stacking.space import PAN, TURN
 
-SHAPES, ORIENTATIONS = 64, 1024
-CHUNK = SHAPES * ORIENTATIONS
-TOP = 128
+TOP = 64
+TURNS = 128
+"""How many sets of turns one pass can search. They share the rows' geometry, which costs more than a search."""
+
+_BATCHES = 32  # into which a chunk is split, to score its survivors
 
 
-def score_chunk(stack: Stack, orbits: Orbit, turns_deg: Float[Array, " epoch"]) -> Float[Array, "shape orientation"]:
-    """Squared scores of every shape in every orientation, read from the nearest pixel.
+class TopLists(NamedTuple):
+    """The best rows of each search, best first. Unused places have a mark of -1."""
 
-    Kepler's equation is solved once per shape and epoch. A position is then linear in the orientation's
-    two axes, which costs two multiplications and one lookup per sample.
+    marks: Float[Any, "*search top"]
+    rows: Int[Any, "*search top"]
+
+    def nodes(self) -> Int[Any, "*search top"]:
+        return self.marks.view(jnp.int32) & (MAX_ANGLES - 1)
+
+
+class Plan(NamedTuple):
+    """What is fixed when the kernel compiles. ``all_nodes`` is False where the node has a narrower range."""
+
+    chunk: int
+    all_nodes: bool
+    prune: bool
+
+
+class _Chunk(NamedTuple):
+    index: Int[Array, " row"]
+    allowed: Int[Array, " row"]
+    rings: tuple[Array, Array, Array]
+    pa_turns: Float[Array, "epoch row"]
+    brightness: Float[Array, "epoch row"] | None
+
+
+def _geometry(tables: Tables, bank: AbstractBank, index: Array) -> _Chunk:
+    # Here and below, barriers keep the compiler from fusing steps that it would then repeat, or not vectorise.
+    points = barrier(bank.points(index))
+    along, across, brightness = barrier(bank.space.path(points))
+    pan = bank.space.low[PAN] + points[PAN] * bank.space.width[PAN]
+    rings = tables.rings(barrier(jnp.sqrt(along**2 + across**2)))
+    allowed = jnp.where(index < bank.n_rows, bank.angles_allowed(points), 0)
+    reflected = brightness if bank.space.phase_function else None
+    return barrier(_Chunk(index, allowed, rings, (_arctan2(across, along) + pan) / TURN, reflected))
+
+
+def _arctan2(y: Array, x: Array) -> Array:
+    """To 1e-6 radians, on the vector units, which makes it 30 times faster than the library's.
+
+    A starter good to 0.08 radians is corrected by the series for the small angle that is left.
     """
-    phase = stack.days[:, None] / period_days(orbits.sma_au, orbits.mtot_msun) - orbits.tau
-    size_mas = orbits.sma_au * orbits.parallax_mas
-    x, y = ((size_mas * part).astype(jnp.float32) for part in plane_position(2 * jnp.pi * phase, orbits.ecc))
-    axes = jnp.stack(sky_axes(orbits.inc_deg, orbits.aop_deg, orbits.pan_deg))
-    steps = jnp.stack(
-        [pixel_from_offset(axes, 0, t.pixel_scale_mas, turn) for t, turn in zip(stack.tables, turns_deg, strict=True)]
+    octant = jnp.pi / 4 * (abs(y) - abs(x)) / (abs(y) + abs(x) + 1e-30) + jnp.pi / 4
+    guess = jnp.copysign(jnp.where(x < 0, jnp.pi - octant, octant), y)
+    cos, sin = jnp.cos(guess), jnp.sin(guess)
+    left = (y * cos - x * sin) / (x * cos + y * sin + 1e-30)
+    return guess + left - left**3 / 3
+
+
+def _squared_scores(tables: Tables, planes: Planes, starts: Array, brightness: Array | None, width: int) -> Array:
+    """Of ``width`` consecutive nodes in each row."""
+    starts = barrier(starts)
+
+    def read(plane: Array, epoch: int, power: int = 0) -> Array:
+        axes = jax.lax.GatherDimensionNumbers(offset_dims=(1,), collapsed_slice_dims=(), start_index_map=(0,))
+        lines = jax.lax.gather(plane, starts[epoch, :, None], axes, (width,), mode="promise_in_bounds")
+        return lines if brightness is None or not power else lines * brightness[epoch, :, None] ** power
+
+    total: Any = sum(read(plane, epoch) for plane, epoch in zip(planes.c, tables.free, strict=True))
+    for group in sorted({group for _, group in tables.linear}):
+        members = [(k, epoch) for k, (epoch, label) in enumerate(tables.linear) if label == group]
+        signal = sum(read(planes.b[k], epoch, 1) for k, epoch in members)
+        total += signal * best_flux(signal, sum(read(planes.a[k], epoch, 2) for k, epoch in members))
+    return total
+
+
+def _marks(tables: Tables, chunk: _Chunk, turns: Array, plan: Plan) -> Float[Array, " row"]:
+    starts = tables.starts(chunk.rings, chunk.pa_turns - turns[:, None])
+    scores = _squared_scores(tables, tables.exact, starts, chunk.brightness, tables.n_angles)
+    nodes = jnp.arange(tables.n_angles, dtype=jnp.int32)
+    marks = ((scores.view(jnp.int32) & (2**31 - MAX_ANGLES)) | nodes).view(jnp.float32)
+    if not plan.all_nodes:
+        marks = jnp.where(nodes < chunk.allowed[:, None], marks, -1)
+    return jnp.where(chunk.allowed > 0, barrier(marks).max(axis=1), -1)
+
+
+def _bounds(tables: Tables, pooled: Planes, chunk: _Chunk, turns: Array) -> Float[Array, " row"]:
+    """No row's mark is higher."""
+    starts = tables.pooled_starts(chunk.rings, chunk.pa_turns - turns[:, None])
+    scores = _squared_scores(tables, pooled, starts, chunk.brightness, tables.n_pools)
+    return jnp.where(chunk.allowed > 0, barrier(scores).max(axis=1) * (1 + MAX_ANGLES * 2.0**-22), -1)
+
+
+def _merged(top: TopLists, marks: Array, rows: Array) -> TopLists:
+    marks, kept = jax.lax.top_k(jnp.concatenate([top.marks, marks]), TOP)
+    return TopLists(marks, jnp.concatenate([top.rows, rows])[kept])
+
+
+def _search_chunk(
+    tables: Tables, chunk: _Chunk, turns: Array, top: TopLists, floor: Array, plan: Plan
+) -> tuple[TopLists, Array]:
+    """The new top list, and how many rows were scored exactly."""
+    if not plan.prune or tables.pooled is None:
+        return _merged(top, _marks(tables, chunk, turns, plan), chunk.index), jnp.int32(plan.chunk)
+
+    survives = _bounds(tables, tables.pooled, chunk, turns) > jnp.maximum(top.marks[-1], floor)
+    place = jnp.cumsum(survives, dtype=jnp.int32)
+    rows, batch = jnp.arange(plan.chunk, dtype=jnp.int32), plan.chunk // _BATCHES
+    survivors = jnp.zeros_like(rows).at[jnp.where(survives, place - 1, plan.chunk)].set(rows, mode="drop")
+
+    def score_batch(k: Array, top: TopLists) -> TopLists:
+        which = jax.lax.dynamic_slice_in_dim(survivors, k * batch, batch)
+        few = barrier(jax.tree.map(lambda field: field.at[..., which].get(mode="promise_in_bounds"), chunk))
+        marks = jnp.where(k * batch + rows[:batch] < place[-1], _marks(tables, few, turns, plan), -1)
+        return _merged(top, marks, few.index)
+
+    return jax.lax.fori_loop(0, (place[-1] + batch - 1) // batch, score_batch, top), place[-1]
+
+
+def _scan_span(
+    span: Int[Array, "1 2"], tables: Tables, bank: AbstractBank, turns: Array, count: Array, floors: Array, plan: Plan
+) -> tuple[TopLists, Array]:
+    def one_chunk(number: Array, state: Any) -> Any:
+        chunk = _geometry(tables, bank, number * plan.chunk + jnp.arange(plan.chunk, dtype=jnp.int32))
+
+        def one_search(k: Array, state: Any) -> Any:
+            lists, scored = state
+            top, more = _search_chunk(tables, chunk, turns[k], TopLists(lists.marks[k], lists.rows[k]), floors[k], plan)
+            return TopLists(lists.marks.at[k].set(top.marks), lists.rows.at[k].set(top.rows)), scored + more
+
+        return jax.lax.fori_loop(0, count, one_search, state)
+
+    empty = jnp.full((TURNS, TOP), -1, jnp.int32)
+    found = jax.lax.fori_loop(
+        span[0, 0], span[0, 1], one_chunk, (TopLists(empty.astype(jnp.float32), empty), jnp.float32(0))
     )
-    # The barrier keeps the compiler from repeating the trigonometry for every sample.
-    x, y, steps = jax.lax.optimization_barrier((x, y, jnp.moveaxis(steps, -1, 1).astype(jnp.float32)))
-    found = []
-    for k, table in enumerate(stack.tables):
-        column, row = (
-            jnp.clip(table.star_xy[axis] + 0.5 + x[k, :, None] * along[0] + y[k, :, None] * along[1], 0, count - 1)
-            for axis, (along, count) in enumerate(zip(steps[k], table.values.shape[::-1], strict=True))
-        )
-        # This one lets the arithmetic run on vector units, which it cannot when fused with the lookup.
-        index = jax.lax.optimization_barrier(row.astype(jnp.int32) * table.values.shape[1] + column.astype(jnp.int32))
-        found.append(table.values.ravel().at[index].get(mode="promise_in_bounds", wrap_negative_indices=False))
-    return squared_score([value.real for value in found], [value.imag for value in found], stack.groups)
+    return jax.tree.map(lambda field: field[None], found)
 
 
-@jax.jit
-def scan(
-    best: tuple[Array, Orbit], stack: Stack, space: OrbitSpace, key: Array, span: Array, turns_deg: Array
-) -> tuple[Array, Orbit]:
-    """The top list, after the chunks numbered ``span[0]`` up to ``span[1]``.
+@functools.partial(jax.jit, static_argnames=("plan", "mesh"))
+def scan_spans(
+    spans: Int[Array, "device 2"],
+    tables: Tables,
+    bank: AbstractBank,
+    turns: Float[Array, "search epoch"],
+    count: Array,
+    floors: Float[Array, " search"],
+    plan: Plan,
+    mesh: jax.sharding.Mesh,
+) -> tuple[TopLists, Float[Array, " device"]]:
+    """Each device's top lists for its span of chunks, and the number of rows that it scored exactly.
 
-    Each shape offers its best orientation. ``turns_deg`` turns each epoch's map, for null searches.
+    The first ``count`` rows of ``turns`` each give one search, with every epoch's map turned by that many
+    whole turns. Pruning skips a row only if its bound is under the list's last mark or the search's floor.
     """
-
-    def chunk(index: Array, best: tuple[Array, Orbit]) -> tuple[Array, Orbit]:
-        orbits = space.draw(jax.random.fold_in(key, index), SHAPES, ORIENTATIONS)
-        scores, winner = _best_in_each_row(score_chunk(stack, orbits, turns_deg))
-        offered = (scores, jax.tree.map(lambda element: element if element.size == SHAPES else element[winner], orbits))
-        merged = jax.tree.map(lambda old, new: jnp.concatenate([old, new.astype(old.dtype)]), best, offered)
-        kept = jax.lax.top_k(merged[0], TOP)[1]
-        return jax.tree.map(lambda column: column[kept], merged)
-
-    return jax.lax.fori_loop(span[0], span[1], chunk, best)
-
-
-def _best_in_each_row(scores: Float[Array, "shape orientation"]) -> tuple[Array, Array]:
-    """Maximum and argmax in one integer reduction, several times faster than ``argmax``.
-
-    Non-negative floats sort as their bits do, so the column can ride in the last bits of the score.
-    """
-    tagged = (scores.view(jnp.int32) & -ORIENTATIONS) | jnp.arange(ORIENTATIONS, dtype=jnp.int32)
-    best = jax.lax.optimization_barrier(tagged).max(axis=1)
-    return best.view(jnp.float32), best & (ORIENTATIONS - 1)
-
-
-def empty_top_list() -> tuple[Array, Orbit]:
-    return jnp.full(TOP, -1, jnp.float32), Orbit(*(jnp.ones(TOP, jnp.float32) for _ in range(8)))
+    split, whole = jax.P(mesh.axis_names[0]), jax.P()
+    on_one = functools.partial(_scan_span, plan=plan)
+    on_all = jax.shard_map(on_one, mesh=mesh, in_specs=(split, *[whole] * 5), out_specs=split, check_vma=False)
+    return on_all(spans, tables, bank, turns, count, floors)

@@ -8,65 +8,53 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from diffhci.core.sky import turn
-from diffhci.orbits.orbit import REFERENCE_MJD, Orbit, period_days
-from diffhci.stacking.score import Stack
-from diffhci.stacking.space import MAX_ECC, OrbitSpace
+from diffhci.stacking.space import AOP, PAN, PHASE, PULL, TURN, OrbitSpace
+from diffhci.stacking.stack import Stack
 
-_STEPS = 40
+_STEPS = 30
 
 
 @jax.jit
-def refine(stack: Stack, space: OrbitSpace, starts: Orbit, turns_deg: Array) -> tuple[Float[Array, " start"], Orbit]:
-    """Scores and orbits after damped Gauss-Newton steps, with mass and parallax held by their priors.
+def refine(
+    stack: Stack, space: OrbitSpace, starts: Float[Array, "start 7"], turns_deg: Float[Array, " epoch"]
+) -> tuple[Float[Array, " start"], Float[Array, "start 7"]]:
+    """Scores and points of the cube after damped Gauss-Newton steps, with the pull held by its prior.
 
     On a short arc the score is a long curved ridge. The metric of the track on the sky supplies that
     shape, which first-order steps would take thousands of iterations to follow.
     """
-    middle = stack.days.mean()
-    star = jnp.stack([space.mtot_msun, space.parallax_mas])
-    lower = jnp.array([jnp.log(space.sma_range_au[0]), 0, *[-jnp.inf] * 4, -2.5, -2.5])
-    upper = jnp.array([jnp.log(space.sma_range_au[1]), MAX_ECC, *[jnp.inf] * 4, 2.5, 2.5])
-    prior_precision = jnp.array([0.0] * 6 + [1.0] * 2)
+    mirrored = (space.width[PAN] >= TURN) & (space.phase_function is None) & (space.low[AOP] == 0)
+    whole_turn = jnp.full(7, jnp.inf).at[jnp.array([AOP, PHASE, PAN])].set(TURN)
+    margin = jnp.where(space.width >= whole_turn.at[AOP].divide(1 + mirrored), jnp.inf, 0)
+    scale = jnp.where(space.width > 0, space.width, 1)  # damping acts on the elements, not on the cube
+    prior = jnp.zeros(7).at[PULL].set(space.width[PULL] ** 2)
 
-    def to_orbit(theta: Array) -> Orbit:
-        sma_au, (mass, parallax) = jnp.exp(theta[0]), star[:, 0] + theta[6:] * star[:, 1]
-        inc, aop, pan = jnp.degrees(theta[2:5])
-        tau = middle / period_days(sma_au, mass) - theta[5] / (2 * jnp.pi)
-        return space.held(Orbit(sma_au, theta[1], inc, aop, pan, tau, mass, parallax))
+    def track(point: Array) -> tuple[Array, Array]:
+        offsets_mas, brightness = space.track(point)
+        return turn(offsets_mas, -turns_deg), brightness
 
-    def from_orbit(orbit: Orbit) -> Array:
-        phase = 2 * jnp.pi * (middle / period_days(orbit.sma_au, orbit.mtot_msun) - orbit.tau)
-        angles = jnp.radians(jnp.array([orbit.inc_deg, orbit.aop_deg, orbit.pan_deg]))
-        pulls = (jnp.array([orbit.mtot_msun, orbit.parallax_mas]) - star[:, 0]) / jnp.where(
-            star[:, 1], star[:, 1], jnp.inf
-        )
-        return jnp.array([jnp.log(orbit.sma_au), orbit.ecc, *angles, phase, *pulls])
-
-    def track(theta: Array) -> Array:
-        return turn(to_orbit(theta).offset_mas(REFERENCE_MJD + stack.days), -turns_deg)
-
-    def look(theta: Array) -> tuple[Array, Array, Array]:
-        """The log posterior, its gradient, and the curvature that a planet of this score would give."""
-        jacobian, offsets_mas = jax.jacfwd(lambda t: (track(t),) * 2, has_aux=True)(theta)
-        squared, slope = jax.value_and_grad(stack.squared_score)(offsets_mas)
-        scaled = jacobian / stack.fwhm_mas[:, None, None]
-        metric = 4 * math.log(2) * jnp.einsum("eki,ekj->ij", scaled, scaled) / len(scaled)
-        value = (squared - prior_precision @ theta**2) / 2
-        gradient = jnp.einsum("ek,eki->i", slope, jacobian) / 2 - prior_precision * theta
-        return value, gradient, squared * metric + jnp.diag(prior_precision)
+    def look(point: Array) -> tuple[Array, Array, Array, Array]:
+        """The log posterior, its gradient, the curvature that a planet of this score would give, and the score."""
+        (motion, fading), here = jax.jacfwd(lambda p: (track(p),) * 2, has_aux=True)(point)
+        squared, (by_offset, by_brightness) = jax.value_and_grad(stack.squared_score, (0, 1))(*here)
+        scaled = motion / stack.fwhm_mas[:, None, None]
+        metric = 4 * math.log(2) * (scaled[..., None] * scaled[..., None, :]).sum(axis=(0, 1)) / len(scaled)
+        slope = (by_offset[..., None] * motion).sum(axis=(0, 1)) + (by_brightness[:, None] * fading).sum(axis=0)
+        value = (squared - prior @ (point - 0.5) ** 2) / 2
+        return value, slope / 2 - prior * (point - 0.5), squared * metric + jnp.diag(prior), squared
 
     def step(state: Any, _: None) -> tuple[Any, None]:
-        damping, theta, value, gradient, curvature = state
-        free = ~(((theta <= lower) & (gradient < 0)) | ((theta >= upper) & (gradient > 0)))
-        damped = curvature * jnp.outer(free, free) * (1 + damping / 30) + damping * jnp.eye(8)
-        trial = jnp.clip(theta + jnp.linalg.solve(damped, gradient * free), lower, upper)
+        damping, point, value, gradient, curvature, _ = state
+        free = ~(((point <= -margin) & (gradient < 0)) | ((point >= 1 + margin) & (gradient > 0)))
+        damped = curvature * jnp.outer(free, free) * (1 + damping / 30) + damping * jnp.diag(scale**2)
+        trial = jnp.clip(point + jnp.linalg.solve(damped, gradient * free), -margin, 1 + margin)
         seen = look(trial)
         accepted, refused = (jnp.maximum(damping / 3, 0.01), trial, *seen), (damping * 4, *state[1:])
         return jax.tree.map(lambda new, old: jnp.where(seen[0] > value, new, old), accepted, refused), None
 
-    def climb(start: Orbit) -> tuple[Array, Orbit]:
-        nothing = jnp.array(-jnp.inf), jnp.zeros(8), jnp.zeros((8, 8))  # so the first step only looks
-        theta = jax.lax.scan(step, (jnp.array(90.0), from_orbit(start), *nothing), length=_STEPS)[0][1]
-        return jnp.sqrt(stack.squared_score(track(theta))), to_orbit(theta).wrapped()
+    def climb(start: Array) -> tuple[Array, Array]:
+        nothing = jnp.array(-jnp.inf), jnp.zeros(7), jnp.zeros((7, 7)), jnp.array(0.0)  # so the first step only looks
+        _, point, *_, squared = jax.lax.scan(step, (jnp.array(90.0), start, *nothing), length=_STEPS)[0]
+        return jnp.sqrt(jnp.maximum(squared, 0)), point
 
     return jax.vmap(climb)(starts)

@@ -1,97 +1,87 @@
-"""The score of a track, and the maps in the two forms that it is read from."""
+"""The scores of a track. All have one form, so one kernel serves them:
 
-import dataclasses
-import math
+    score**2 = sum(c) + sum over groups of max(0, sum(w b))**2 / sum(w**2 a)
+
+``b``, ``a`` and ``c`` are read from each map at the track's position, and ``w`` is the track's brightness.
+"""
+
 from collections.abc import Sequence
 from typing import Any, Self
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Complex, Float
+from jaxtyping import Array, Float
 from scipy import stats
 
+from diffhci.core.flux_groups import FLUX_MODELS, describe_flux_groups, flux_groups, groups_by_band_and_unit
 from diffhci.core.likelihood_map import LikelihoodMap
-from diffhci.core.sky import SkyGrid
-from diffhci.core.spline import SkySurface
-from diffhci.orbits.orbit import REFERENCE_MJD
+from diffhci.stacking.epochs import typical_sigma
 
-_SAMPLES_PER_FWHM = 4.0
-
-
-def squared_score(b: Sequence[Array] | Array, a: Sequence[Array] | Array, groups: tuple[int, ...]) -> Array:
-    """Twice the log likelihood ratio at the best non-negative fluxes, from each epoch's ``b`` and ``a``.
-
-    Epochs of one group share a flux. One group gives the matched filter ``sum(b) / sqrt(sum(a))``, and a
-    group per epoch gives PACOME's criterion (Dallant et al. 2023, A&A 679, A38).
-    """
-    total: Any = 0.0
-    for group in set(groups):
-        members = [k for k, label in enumerate(groups) if label == group]
-        signal, information = sum(b[k] for k in members), sum(a[k] for k in members)
-        total += jnp.maximum(signal, 0) ** 2 / (information + 1e-20)
-    return total
+SCORES = (*FLUX_MODELS, "hierarchical", "k-stacker", "reflected", "spectral")
+FLUX_SCATTER = 0.3
+_FAINTEST_SNR = 7.0
 
 
-def single_track_tail(score: float, n_groups: int) -> float:
-    """The chance that Gaussian noise gives one fixed track this score."""
-    positive = np.arange(1, n_groups + 1)
-    return float(stats.binom.pmf(positive, n_groups, 0.5) @ stats.chi2.sf(score**2, positive))
+class Score(eqx.Module):
+    """How each map enters.
 
-
-class PixelTable(eqx.Module):
-    """One epoch's ``b + 1j * a``, so that one lookup fetches both. The border is zero."""
-
-    values: Complex[Array, "y x"]
-    star_xy: Float[Array, "2"]
-    pixel_scale_mas: Float[Array, ""]
-
-
-class Stack(eqx.Module):
-    """Maps made ready for scoring.
-
-    Each S/N is replaced by the Gaussian deviate of the same probability, so that a peak where the noise
-    is poorly known counts for less. Each group's fluxes are in units of its own typical error.
+    Attributes:
+        groups: Maps with the same number share a flux.
+        shared: The part of each map's evidence that goes to its group's flux. The rest goes to a flux of
+            its own, so zero gives PACOME's criterion (Dallant et al. 2023, A&A 679, A38).
+        power: Each S/N is weighted by this power of its ``sigma``. -1 is the matched filter, and +1 gives
+            K-Stacker's ``sum(flux) / sqrt(sum(sigma**2))`` (Nowak et al. 2018, A&A 615, A144).
+        linear: The maps with some shared part. ``free`` are those with some part of their own.
     """
 
-    tables: tuple[PixelTable, ...]
-    surfaces: SkySurface
-    days: Float[np.ndarray, " epoch"]
-    fwhm_mas: Float[np.ndarray, " epoch"]
+    shared: Float[np.ndarray, " map"]
+    power: float
     groups: tuple[int, ...] = eqx.field(static=True)
+    linear: tuple[int, ...] = eqx.field(static=True)
+    free: tuple[int, ...] = eqx.field(static=True)
 
     @classmethod
-    def of(cls, maps: Sequence[LikelihoodMap], groups: tuple[int, ...]) -> Self:
-        units = {group: np.median(m.sigma[m.seen]) for m, group in zip(maps, groups, strict=True)}
-        gaussian = [
-            dataclasses.replace(m, flux=m.significance * m.sigma / units[group], sigma=m.sigma / units[group], dof=None)
-            for m, group in zip(maps, groups, strict=True)
-        ]
-        surfaces = [SkySurface.through([m.snr, np.log(np.where(m.seen, m.sigma, 1))], m.seen, m.grid) for m in gaussian]
-        return cls(
-            tables=tuple(map(_table, gaussian)),
-            surfaces=jax.device_put(SkySurface.stack(surfaces)),
-            days=np.array([m.date() - REFERENCE_MJD for m in maps]),
-            fwhm_mas=np.array([m.fwhm_mas for m in maps]),
-            groups=groups,
-        )
+    def of(cls, groups: Sequence[int], shared: Any = 1.0, power: float = -1.0) -> Self:
+        shared = np.where(np.bincount(groups)[list(groups)] > 1, shared, 0.0)  # a lone map needs one plane, not two
+        linear, free = (tuple(np.flatnonzero(which).tolist()) for which in (shared > 0, shared < 1))
+        return cls(shared, power, tuple(groups), linear, free)
 
-    def squared_score(self, offsets_mas: Float[Array, "epoch 2"]) -> Float[Array, ""]:
-        """On the smooth maps."""
-        planes, coverage = jax.vmap(SkySurface.__call__)(self.surfaces, offsets_mas)
-        weight = jnp.exp(-planes[:, 1])
-        return squared_score(coverage * planes[:, 0] * weight, coverage * weight**2, self.groups)
+    @classmethod
+    def named(cls, name: str, maps: Sequence[LikelihoodMap], flux_scatter: float = FLUX_SCATTER) -> Self:
+        """``flux_scatter`` is the hierarchical score's: the spread of the epochs' fluxes, over their mean."""
+        groups = flux_groups(maps, name) if name in FLUX_MODELS else groups_by_band_and_unit(maps)
+        if name != "hierarchical":
+            return cls.of(groups, power=1.0 if name == "k-stacker" else -1.0)
+        # Each epoch's flux is Gaussian about the mean, with the spread that the faintest detectable planet has.
+        information = np.array([typical_sigma(m) ** -2 for m in maps])
+        share = information / np.bincount(groups, information)[list(groups)]
+        return cls.of(groups, 1 / (1 + (flux_scatter * _FAINTEST_SNR) ** 2 * share))
+
+    def describe(self) -> str:
+        return describe_flux_groups(self.groups) + ", and a scatter about that" * self.is_hierarchical
+
+    @property
+    def is_hierarchical(self) -> bool:
+        return bool(set(self.linear) & set(self.free))
+
+    def terms(self, snr: Array, log_sigma: Array, coverage: Array, shared: Any) -> tuple[Array, Array, Array]:
+        """``b``, ``a`` and ``c``, all zero where nothing was seen."""
+        weight, part = jnp.exp(self.power * log_sigma), coverage * shared
+        return part * snr * weight, part * weight**2, (coverage - part) * jnp.maximum(snr, 0) ** 2
+
+    def parts(self, b: Float[Array, " map"], a: Float[Array, " map"], c: Float[Array, " map"]) -> Float[Array, " map"]:
+        """Each map's part of the squared score. It is negative where a map speaks against its group."""
+        together = np.equal.outer(self.groups, self.groups)
+        signal, information = ((together * values).sum(axis=1) for values in (b, a))
+        return b * best_flux(signal, information) + c
 
 
-def _table(likelihood: LikelihoodMap) -> PixelTable:
-    grid = likelihood.grid
-    factor = math.ceil(_SAMPLES_PER_FWHM * grid.pixel_scale_mas / likelihood.fwhm_mas - 0.2)
-    values = likelihood.b + 1j * likelihood.a
-    if factor > 1:
-        shape = ((grid.shape[0] - 1) * factor + 1, (grid.shape[1] - 1) * factor + 1)
-        grid = SkyGrid(shape, (grid.star_xy[0] * factor, grid.star_xy[1] * factor), grid.pixel_scale_mas / factor)
-        sigma = likelihood.sigma_at(grid.offsets_mas())
-        values = np.nan_to_num(likelihood.at(likelihood.snr, grid.offsets_mas()) / sigma + 1j * sigma**-2)
-    parts = (np.pad(values, 1).astype(np.complex64), np.float32(grid.star_xy) + 1, np.float32(grid.pixel_scale_mas))
-    return PixelTable(*jax.device_put(parts))
+def best_flux(signal: Any, information: Any) -> Any:
+    return signal.clip(min=0) / (information + 1e-20)
+
+
+def single_track_tail(score: float, n_fluxes: int) -> float:
+    """The chance that independent Gaussian noise gives one fixed track this score: a mixture of chi-squares."""
+    positive = np.arange(1, n_fluxes + 1)
+    return float(stats.binom.pmf(positive, n_fluxes, 0.5) @ stats.chi2.sf(score**2, positive))

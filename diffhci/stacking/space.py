@@ -1,103 +1,139 @@
-"""The orbits that a search covers, and how many trial orbits that takes."""
+"""The orbits that a search covers, as a map from the unit cube."""
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from diffhci.core.errors import InputError
 from diffhci.core.likelihood_map import LikelihoodMap
-from diffhci.orbits.orbit import Orbit
+from diffhci.orbits.orbit import REFERENCE_MJD, Orbit, period_days, plane_position
+from diffhci.stacking.epochs import epoch_dates
 
 MAX_ECC = 0.95
-_PROBES, _PILOT = 96, 2**16
-_KEPT_SIGNAL = 0.75
+MAX_PULL = 2.5
+SIZE, ECC, COS_INC, AOP, PHASE, PULL, PAN = range(7)
+TURN = 2 * math.pi
+
+type Point = Float[Array, "7 ..."]
 
 
 class OrbitSpace(eqx.Module):
-    """Log-uniform in size, uniform in eccentricity and phase, isotropic. Pairs are mean and sigma.
+    """A box in seven coordinates, in which a uniform point is an orbit from the default prior.
 
-    ``fixed`` gives elements that have one value.
+    They are the log of the semi-major axis; the eccentricity; the cosine of the inclination; the argument of
+    periastron; the mean anomaly at ``anchor_days``; a pull on mass and parallax; and the node. Angles are in
+    radians. Mass and parallax shape a track only through ``mass * parallax**3``, so one pull, in standard
+    deviations, moves both in the most probable way.
+
+    Attributes:
+        days: Each epoch's date, after the anchor. The anchor itself counts from ``REFERENCE_MJD``.
+        mean_longitude: One if the phase includes the argument of periastron, else zero.
+        holds_period: One if the size is that at the mean mass, so that the pull keeps the period; else zero.
+        phase_function: Of the phase angle, for reflected light. None means a constant brightness.
     """
 
-    sma_range_au: np.ndarray
-    mtot_msun: np.ndarray
-    parallax_mas: np.ndarray
-    fixed: dict[str, float]
+    low: Float[np.ndarray, "7"]
+    width: Float[np.ndarray, "7"]
+    mtot_msun: Float[np.ndarray, "2"]
+    parallax_mas: Float[np.ndarray, "2"]
+    days: Float[np.ndarray, " epoch"]
+    anchor_days: float
+    mean_longitude: float = 0.0
+    holds_period: float = 0.0
+    phase_function: Callable[[Array], Array] | None = eqx.field(static=True, default=None)
 
-    def held(self, orbit: Orbit) -> Orbit:
-        values = {name: jnp.full_like(getattr(orbit, name), value) for name, value in self.fixed.items()}
-        return dataclasses.replace(orbit, **values)
+    @property
+    def sma_range_au(self) -> np.ndarray:
+        return np.exp([self.low[SIZE], self.low[SIZE] + self.width[SIZE]])
 
-    def draw(self, key: Array, n_shapes: int, n_orientations: int) -> Orbit:
-        """Elements whose three angles have ``n_orientations`` values, and the others ``n_shapes``."""
-        shape_key, star_key, angle_key = jax.random.split(key, 3)
-        size, ecc, tau = jax.random.uniform(shape_key, (3, n_shapes), jnp.float32)
-        mass, parallax = jax.random.truncated_normal(star_key, -2, 2, (2, n_shapes), jnp.float32)
-        tilt, aop, pan = jax.random.uniform(angle_key, (3, n_orientations), jnp.float32)
-        low, high = self.sma_range_au
-        orbit = Orbit(
-            sma_au=low * (high / low) ** size,
-            ecc=MAX_ECC * ecc,
-            inc_deg=jnp.degrees(jnp.arccos(2 * tilt - 1)),
-            aop_deg=360 * aop,
-            pan_deg=(360 if "aop_deg" in self.fixed else 180) * pan,  # the other half mirrors these tracks
-            tau=tau,
-            mtot_msun=self.mtot_msun[0] + mass * self.mtot_msun[1],
-            parallax_mas=self.parallax_mas[0] + parallax * self.parallax_mas[1],
+    @property
+    def reach_mas(self) -> float:
+        """No track goes farther from the star."""
+        errors = self.parallax_mas[1] / self.parallax_mas[0] + self.mtot_msun[1] / self.mtot_msun[0] / 3
+        size_mas = self.sma_range_au[1] * self.parallax_mas[0] * math.exp(MAX_PULL * errors)
+        return float(size_mas * (1 + self.low[ECC] + self.width[ECC]))
+
+    def within(self, axis: int, low: float, high: float) -> "OrbitSpace":
+        here = np.arange(7) == axis
+        return dataclasses.replace(
+            self, low=np.where(here, low, self.low), width=np.where(here, high - low, self.width)
         )
-        return self.held(orbit)
+
+    def anchored_at(self, days: float) -> "OrbitSpace":
+        return dataclasses.replace(self, days=self.days + self.anchor_days - days, anchor_days=days)
+
+    def orbit(self, point: Point) -> Orbit:
+        sma_au, ecc, cos_inc, aop, phase, mass, parallax, pan = self._elements(point)
+        inc, aop, pan = (jnp.degrees(angle) for angle in (jnp.arccos(cos_inc.clip(-1, 1)), aop, pan))
+        tau = self.anchor_days / period_days(sma_au, mass) - phase / TURN
+        return Orbit(sma_au, ecc, inc, aop, pan, tau, mass, parallax).wrapped()
+
+    def path(self, point: Point) -> tuple[Float[Array, "epoch ..."], ...]:
+        """Offsets in mas along the line of nodes and across it, towards greater position angle; and the brightness.
+
+        Unlike :meth:`orbit`, this has derivatives where the orbit is face on.
+        """
+        sma_au, ecc, cos_inc, aop, phase, mass, parallax, _ = self._elements(point)
+        turns = self.days.reshape(-1, *[1] * ecc.ndim) / period_days(sma_au, mass)
+        x, y = plane_position(phase + TURN * (turns - jnp.round(turns)), ecc)
+        along, across = x * jnp.cos(aop) - y * jnp.sin(aop), x * jnp.sin(aop) + y * jnp.cos(aop)
+        brightness = jnp.ones_like(x)
+        if self.phase_function is not None:
+            behind = across * jnp.sqrt(jnp.maximum(1 - cos_inc**2, 1e-6) / (x**2 + y**2))
+            brightness = self.phase_function(jnp.arccos(behind.clip(-0.9999, 0.9999))) / (x**2 + y**2)
+        return sma_au * parallax * along, sma_au * parallax * cos_inc * across, brightness
+
+    def track(self, point: Point) -> tuple[Float[Array, "epoch ... 2"], Float[Array, "epoch ..."]]:
+        """Sky offsets in mas, and the brightness: relative to full phase at the semi-major axis, if reflected."""
+        along, across, brightness = self.path(point)
+        pan = self.low[PAN] + point[PAN] * self.width[PAN]
+        sin, cos = jnp.sin(pan), jnp.cos(pan)
+        return jnp.stack([along * sin + across * cos, along * cos - across * sin], axis=-1), brightness
+
+    def _elements(self, point: Point) -> tuple[Array, ...]:
+        size, ecc, cos_inc, aop, phase, pull, pan = (self.low[k] + point[k] * self.width[k] for k in range(7))
+        of_mass, of_parallax = (pair[1] / pair[0] for pair in (self.mtot_msun, self.parallax_mas))
+        pull /= jnp.sqrt(of_mass**2 + 9 * of_parallax**2 + 1e-20)
+        mass = self.mtot_msun[0] * jnp.exp(pull * of_mass**2)
+        parallax = self.parallax_mas[0] * jnp.exp(3 * pull * of_parallax**2)
+        sma_au = jnp.exp(size + self.holds_period * pull * of_mass**2 / 3)
+        return sma_au, ecc, cos_inc, aop, phase - self.mean_longitude * aop, mass, parallax, pan
 
 
 def visible_space(
-    maps: Sequence[LikelihoodMap], sma_range_au: Sequence[float], mtot_msun: Any, parallax_mas: Any, **fixed: float
+    maps: Sequence[LikelihoodMap],
+    sma_range_au: Sequence[float],
+    mtot_msun: Any,
+    parallax_mas: Any,
+    phase_function: Callable[[Array], Array] | None = None,
 ) -> OrbitSpace:
     """The range, less the orbits too small to leave the mask and those far wider than the field."""
-    seen_au = np.concatenate([m.grid.separations_mas()[m.seen] for m in maps]) / parallax_mas[0]
-    inner_au = max(seen_au.min(), min(m.fwhm_mas for m in maps) / parallax_mas[0])
+    seen_au = [m.seen_range_mas() / parallax_mas[0] for m in maps]
+    outer_au = max(ends[1] for ends in seen_au)
+    inner_au = max(min(ends[0] for ends in seen_au), min(m.fwhm_mas for m in maps) / parallax_mas[0])
     low, high = sma_range_au
-    if high * (1 + MAX_ECC) < inner_au or low * (1 - MAX_ECC) > seen_au.max():
+    if high * (1 + MAX_ECC) < inner_au or low * (1 - MAX_ECC) > outer_au:
         raise InputError(
             f"Orbits of {low:g} to {high:g} au are never seen: at a parallax of {parallax_mas[0]:g} mas the maps "
-            f"cover {inner_au:.3g} to {seen_au.max():.3g} au. Check the range and the parallax."
+            f"cover {inner_au:.3g} to {outer_au:.3g} au. Check the range and the parallax."
         )
     low = max(low, inner_au / (1 + MAX_ECC))
-    high = min(high, 10 * max(low, seen_au.max()))
-    return OrbitSpace(np.array([low, high]), np.array(mtot_msun, float), np.array(parallax_mas, float), fixed)
-
-
-def orbits_needed(space: OrbitSpace, maps: Sequence[LikelihoodMap], key: Array) -> float:
-    """About how many random orbits bring one within 75% of the signal of nine in ten visible planets.
-
-    A pilot bank gives each probe orbit's distances to its neighbours. Their growth gives the dimension
-    of the tracks near it, and so the number of orbits at which the nearest is close enough.
-    """
-    pilot, probes = _pilot_tracks(space, np.array([m.date() for m in maps]), key)
-    probes = np.asarray(probes)
-    seen = np.stack([np.isfinite(m.at(m.flux, probes[:, k])) for k, m in enumerate(maps)], axis=1)
-    visible = seen.mean(axis=1) >= 0.5
-    if not visible.any():
-        return 0.0
-    widths_mas = np.array([m.fwhm_mas for m in maps], np.float32)[:, None]
-    pilot = np.asarray(pilot) / widths_mas
-    needed = []
-    for track, where in zip(probes[visible][:_PROBES] / widths_mas, seen[visible], strict=False):
-        gap = (pilot[:, where] - track[where]).reshape(_PILOT, -1)
-        nearest = np.sort(np.partition(np.einsum("ij,ij->i", gap, gap) / where.sum(), 32)[:32])
-        dimension = np.clip(2 / np.mean(np.log(nearest[-1] / nearest[:-1])), 2, 6)
-        allowed = -math.log(_KEPT_SIGNAL) / (2 * math.log(2))  # mean squared distance, in FWHM
-        needed.append(3 * _PILOT / 32 * (nearest[-1] / allowed) ** (dimension / 2))  # three near enough, on average
-    return float(np.quantile(needed, 0.9))
-
-
-@jax.jit
-def _pilot_tracks(space: OrbitSpace, epochs_mjd: Array, key: Array) -> tuple[Array, Array]:
-    count = _PILOT + 16 * _PROBES
-    tracks = jax.vmap(lambda orbit: orbit.offset_mas(epochs_mjd))(space.draw(key, count, count)).astype(jnp.float32)
-    return tracks[:_PILOT], tracks[_PILOT:]
+    high = min(high, 10 * max(low, outer_au))
+    days = epoch_dates(maps)[0] - REFERENCE_MJD
+    pull = MAX_PULL if mtot_msun[1] or parallax_mas[1] else 0.0
+    aop = TURN if phase_function else TURN / 2  # the other half mirrors these tracks, but not their phases
+    return OrbitSpace(
+        low=np.array([math.log(low), 0, -1, 0, 0, -pull, 0]),
+        width=np.array([math.log(high / low), MAX_ECC, 2, aop, TURN, 2 * pull, TURN]),
+        mtot_msun=np.array(mtot_msun, float),
+        parallax_mas=np.array(parallax_mas, float),
+        days=days - days.mean(),
+        anchor_days=float(days.mean()),
+        phase_function=phase_function,
+    )

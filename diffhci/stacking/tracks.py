@@ -1,137 +1,133 @@
-"""Finding tracks in turn, and the chance that noise alone would give their scores."""
+"""A track: an orbit, and what the maps hold along it."""
 
 import dataclasses
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import Float
 
 from diffhci.core.likelihood_map import LikelihoodMap
-from diffhci.core.progress import track as progress
-from diffhci.orbits.orbit import REFERENCE_MJD, Orbit
-from diffhci.stacking import kernel
-from diffhci.stacking.refine import refine
-from diffhci.stacking.score import Stack, single_track_tail
-from diffhci.stacking.space import OrbitSpace, orbits_needed
+from diffhci.core.sky import SkyGrid
+from diffhci.orbits.orbit import Orbit
+from diffhci.stacking.epochs import epoch_dates
 
-MIN_ORBITS, MAX_ORBITS = 2**20, 2**26
-_REFINED = 32
-_LISTED, _MAX_LISTED = 4, 10
-_SECURE = 1e-4  # strict, since refinement multiplies the trials, and subtracting a noise track would lower the nulls
-_CHUNKS_PER_TICK = 256
+_TEMPLATE_ERROR = 0.1
+
+
+class Rival(NamedTuple):
+    """Another account of a track's light."""
+
+    score: float
+    offsets_mas: Float[np.ndarray, "map 2"]
 
 
 @dataclasses.dataclass(frozen=True)
-class Track:
-    """An orbit and what the maps hold along it. Per-epoch values are NaN where it was unseen.
+class Photometry:
+    """One source in every map. ``snr`` and ``sigma`` are NaN where it was unseen.
 
     Attributes:
-        flux: The best flux of each epoch's group.
-        rivals: The scores and orbits of all the peaks that were climbed with this one, itself included.
+        brightness: What the flux is expected to be proportional to.
+        groups: Maps with the same number share a flux.
+        epochs: Maps with the same number share a date.
+    """
+
+    offsets_mas: Float[np.ndarray, "map 2"]
+    brightness: Float[np.ndarray, " map"]
+    snr: Float[np.ndarray, " map"]
+    sigma: Float[np.ndarray, " map"]
+    groups: tuple[int, ...]
+    epochs: tuple[int, ...]
+
+    @property
+    def flux(self) -> np.ndarray:
+        """In each map, at the best flux of its group."""
+        weight = np.nan_to_num(self.brightness / self.sigma)
+        b, a = (np.bincount(self.groups, values) for values in (weight * np.nan_to_num(self.snr), weight**2))
+        return (b / np.where(a > 0, a, np.nan))[list(self.groups)] * self.brightness
+
+    def mean_flux(self) -> float:
+        """The inverse-variance mean over the maps, which must share a unit."""
+        return float(np.nansum(self.snr / self.sigma) / (np.nansum(self.sigma**-2) or np.nan))
+
+    def weights(self) -> np.ndarray:
+        """The S/N that each map should show at the fitted fluxes, as a unit vector."""
+        expected = np.nan_to_num(self.flux / self.sigma).clip(min=0)
+        return expected / (np.linalg.norm(expected) or 1)
+
+    def stamps(self, maps: Sequence[LikelihoodMap]) -> tuple[np.ndarray, SkyGrid]:
+        """Each map's S/N round the source, on one grid."""
+        fwhm_mas = max(m.fwhm_mas for m in maps)
+        grid = SkyGrid.centred(4 * fwhm_mas, fwhm_mas / 6)
+        stamps = [m.at(m.snr, grid.offsets_mas() + at) for m, at in zip(maps, self.offsets_mas, strict=True)]
+        return np.array(stamps), grid
+
+    def stacked(self, maps: Sequence[LikelihoodMap]) -> tuple[np.ndarray, SkyGrid]:
+        """The S/N of all the stamps together."""
+        stamps, grid = self.stamps(maps)
+        weights = np.isfinite(stamps) * self.weights()[:, None, None]
+        norm = np.linalg.norm(weights, axis=0)
+        return np.nansum(weights * stamps, axis=0) / np.where(norm > 0, norm, np.nan), grid
+
+
+def measure(
+    maps: Sequence[LikelihoodMap], groups: tuple[int, ...], offsets_mas: np.ndarray, brightness: np.ndarray
+) -> Photometry:
+    snr = np.array([m.at(m.snr, offset) for m, offset in zip(maps, offsets_mas, strict=True)])
+    sigma = np.array([m.sigma_at(offset) for m, offset in zip(maps, offsets_mas, strict=True)])
+    return Photometry(offsets_mas, brightness, snr, sigma, groups, tuple(epoch_dates(maps)[1].tolist()))
+
+
+@dataclasses.dataclass(frozen=True)
+class Track(Photometry):
+    """A peak of the score.
+
+    Attributes:
+        shares: Each map's part of the squared score. They sum to one.
+        peaks: The scores and orbits of all the peaks that were climbed with this one, itself included.
         secure: Whether Gaussian noise could hardly give this score, even if every trial orbit were independent.
+        rivals: By name: ``stationary`` and, if the star's motion is known, ``background``.
+        extended: Whether it lies on light that is wider than a point and is there in every epoch.
     """
 
     orbit: Orbit
     score: float
-    offsets_mas: Float[np.ndarray, "epoch 2"]
-    snr: Float[np.ndarray, " epoch"]
-    sigma: Float[np.ndarray, " epoch"]
-    flux: Float[np.ndarray, " epoch"]
-    rivals: tuple[np.ndarray, Orbit]
+    shares: Float[np.ndarray, " map"]
+    peaks: tuple[np.ndarray, Orbit]
     secure: bool
-
-    def mean_flux(self) -> float:
-        """The inverse-variance mean over the epochs, which must share a unit."""
-        return float(np.nansum(self.snr / self.sigma) / (np.nansum(self.sigma**-2) or np.nan))
+    rivals: Mapping[str, Rival] = dataclasses.field(default_factory=dict)
+    extended: bool = False
 
     def flags(self) -> list[str]:
-        """``one_epoch`` or ``two_epochs`` where the others add next to nothing."""
-        shares = np.sort(np.maximum(np.nan_to_num(self.snr), 0) ** 2)[::-1]
+        """Reasons to doubt that this is a planet."""
+        # An orbit has four more parameters than a rival, and bright sources show up small errors of alignment.
+        close = [name for name, rival in self.rivals.items() if rival.score**2 > 0.98 * self.score**2 - 13]
+        return self._few_epochs() + close + ["extended"] * self.extended
+
+    def _few_epochs(self) -> list[str]:
+        power = np.bincount(self.epochs, np.nan_to_num(self.snr).clip(min=0) ** 2)
+        power = np.sort(power)[::-1]
         for count, flag in ((1, "one_epoch"), (2, "two_epochs")):
-            if len(shares) > count and shares[:count].sum() > 0.9 * shares.sum():
+            if len(power) > count and power[:count].sum() > min(0.9, 0.5 + count / len(power)) * power.sum():
                 return [flag]
         return []
 
 
-class Searcher:
-    """One bank of trial orbits, for a set of maps and for their nulls. Use it with float64 on."""
-
-    def __init__(
-        self, maps: Sequence[LikelihoodMap], groups: tuple[int, ...], space: OrbitSpace, seed: int, n_orbits: int | None
-    ) -> None:
-        self.maps, self.groups, self.space, self._seed = list(maps), groups, space, seed
-        self.orbits_needed = orbits_needed(space, maps, jax.random.key(seed + 1))
-        self._chunks = math.ceil((n_orbits or np.clip(self.orbits_needed, MIN_ORBITS, MAX_ORBITS)) / kernel.CHUNK)
-        self.n_orbits = self._chunks * kernel.CHUNK
-
-    def best_track(self, maps: Sequence[LikelihoodMap]) -> Track:
-        scores, orbits = self._peaks(Stack.of(maps, self.groups), np.zeros(len(maps)))
-        orbit = jax.tree.map(lambda element: float(element[np.argmax(scores)]), orbits)
-        offsets_mas = _offsets(orbit, np.array([m.date() for m in maps]))
-        snr = np.array([m.at(m.snr, offset) for m, offset in zip(maps, offsets_mas, strict=True)])
-        sigma = np.array([m.sigma_at(offset) for m, offset in zip(maps, offsets_mas, strict=True)])
-        b, a = (np.bincount(self.groups, np.nan_to_num(values)) for values in (snr / sigma, sigma**-2))
-        flux = (b / np.where(a > 0, a, np.nan))[list(self.groups)]
-        score = float(scores.max())
-        secure = single_track_tail(score, max(self.groups) + 1) * max(self.n_orbits, self.orbits_needed) < _SECURE
-        return Track(orbit, score, np.asarray(offsets_mas), snr, sigma, flux, (scores, orbits), secure)
-
-    def tracks(self) -> tuple[list[Track], list[LikelihoodMap]]:
-        """Tracks in turn, each found with those before it subtracted; and the maps less the secure ones."""
-        found: list[Track] = []
-        maps = empty = self.maps
-        for count in range(_MAX_LISTED):
-            found.append(self.best_track(maps))
-            secure = maps is empty and found[-1].secure
-            maps = subtract_track(maps, found[-1])
-            if secure:
-                empty = maps
-            elif count + 1 >= _LISTED:
-                break
-        return sorted(found, key=lambda track: -track.score), empty
-
-    def null_scores(self, empty: Sequence[LikelihoodMap], count: int) -> np.ndarray:
-        """The best scores of whole searches, refinement included, with each epoch turned at random."""
-        stack = Stack.of(empty, self.groups)
-        turns_deg = np.random.default_rng(self._seed).uniform(0, 360, (count, len(empty)))
-        return np.array([self._peaks(stack, turns)[0].max() for turns in progress(turns_deg, "Null searches")])
-
-    def _peaks(self, stack: Stack, turns_deg: np.ndarray) -> tuple[np.ndarray, Orbit]:
-        best, key = kernel.empty_top_list(), jax.random.key(self._seed)
-        for first in progress(range(0, self._chunks, _CHUNKS_PER_TICK), "Scanning orbits"):
-            span = np.array([first, min(first + _CHUNKS_PER_TICK, self._chunks)], np.int32)
-            best = jax.block_until_ready(kernel.scan(best, stack, self.space, key, span, np.float32(turns_deg)))
-        orbits = jax.tree.map(lambda element: np.asarray(element, float), best[1])
-        tracks = _offsets(jax.tree.map(lambda element: element[:, None], orbits), REFERENCE_MJD + stack.days)
-        chosen = _distinct_first(np.asarray(tracks) / stack.fwhm_mas[:, None])[:_REFINED]
-        return jax.device_get(refine(stack, self.space, jax.tree.map(lambda e: e[chosen], orbits), turns_deg))
+def less(likelihood: LikelihoodMap, model: np.ndarray, doubt: np.ndarray | float = 0.0) -> LikelihoodMap:
+    """The map with a model subtracted, and with errors that allow for the model's own."""
+    sigma = np.sqrt(likelihood.sigma**2 + (_TEMPLATE_ERROR * (abs(model) + doubt)) ** 2)
+    return dataclasses.replace(likelihood, flux=likelihood.flux - model, sigma=np.where(likelihood.seen, sigma, np.nan))
 
 
-_offsets = jax.jit(Orbit.offset_mas)
+def subtract_source(maps: Sequence[LikelihoodMap], source: Photometry) -> list[LikelihoodMap]:
+    """A map that shows the source by itself, or plainly lacks it, loses its own flux; the others lose their group's.
 
-
-def _distinct_first(tracks_fwhm: np.ndarray) -> np.ndarray:
-    """An order that keeps the ranking, but puts last each track that stays near a better one."""
-    apart = np.linalg.norm(tracks_fwhm[:, None] - tracks_fwhm, axis=-1).max(axis=-1)
-    return np.argsort(np.tril(apart < 0.5, -1).any(axis=1), kind="stable")
-
-
-def subtract_track(maps: Sequence[LikelihoodMap], track: Track) -> list[LikelihoodMap]:
-    """An epoch that shows the source by itself loses its own flux; the others lose their group's."""
-    fluxes = np.fmax(np.where(track.snr > 5, track.snr * track.sigma, track.flux), 0).tolist()
-    return [m.without(offset, flux) for m, offset, flux in zip(maps, track.offsets_mas, fluxes, strict=True)]
-
-
-def false_alarm_prob(score: float | np.ndarray, null_scores: np.ndarray) -> np.ndarray:
-    """The chance that a whole search of noise reaches ``score``, from a Gumbel law fitted to the nulls.
-
-    The law is that of ``score**2 / 2``, whose tail cannot fall faster than a single Gaussian's. Below
-    about ``1 / len(null_scores)`` this is an extrapolation.
+    The errors grow out to where rings and lobes that the map's response lacks could pass for a second planet.
     """
-    nulls = null_scores**2 / 2
-    scale = max(nulls.std(ddof=1) * math.sqrt(6) / math.pi, 1.0)
-    mode = nulls.mean() - np.euler_gamma * scale
-    scale *= 1 + len(nulls) ** -0.5  # one standard error wider, since errors in it do not cancel in the tail
-    return -np.expm1(-np.exp(np.minimum(mode - np.square(score) / 2, 50 * scale) / scale))
+    own = (source.snr > 5) | (source.flux / source.sigma > source.snr + 4)
+    fluxes = np.where(own, source.snr * source.sigma, source.flux) * np.isfinite(source.snr)
+    found = []
+    for m, offset, flux in zip(maps, source.offsets_mas, np.fmax(fluxes, 0).tolist(), strict=True):
+        wings = flux / (1 + (m.grid.separations_mas(offset) / (1.5 * m.fwhm_mas)) ** 3)
+        found.append(less(m, np.nan_to_num(m.source_flux(offset, flux)), wings) if flux else m)
+    return found

@@ -1,0 +1,111 @@
+"""Banks of trial orbits. None is stored: each row comes from its index.
+
+A row is one orbit turned to ``n_angles`` evenly spaced nodes, all of which share its Kepler solves.
+"""
+
+import abc
+import math
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+
+from diffhci.stacking.space import COS_INC, PAN, SIZE, TURN, OrbitSpace, Point
+
+MAX_ANGLES = 1024
+MAX_ROWS = 2**30
+CELLS = (12, 6, 3, 1, 8, 1, 1)
+"""The divisions of the unit cube. The density of rows is constant within each."""
+
+# Fractional parts of the square roots of primes, in 32 bits: steps that fill a cube evenly.
+_STEPS = np.array([math.sqrt(prime) % 1 * 2**32 for prime in (2, 3, 5, 7, 11, 13, 17)]).astype(np.uint32)
+
+_CORNERS = np.indices(CELLS, np.float32).reshape(7, -1)
+
+
+class AbstractBank(eqx.Module):
+    space: eqx.AbstractVar[OrbitSpace]
+    n_angles: eqx.AbstractVar[int]
+
+    @property
+    @abc.abstractmethod
+    def n_rows(self) -> Int[Array, ""] | int: ...
+
+    @abc.abstractmethod
+    def _inside_step(self, index: Int[Array, " row"]) -> Point:
+        """Points whose last coordinate is the place of the first node within one step."""
+
+    def points(self, index: Int[Array, " row"]) -> Point:
+        """Each row's first orbit."""
+        points = self._inside_step(index)
+        return points.at[PAN].multiply(jnp.minimum(self.node_step, 1))
+
+    @property
+    def node_step(self) -> Any:
+        """From one of a row's orbits to the next, in the unit cube."""
+        return TURN / self.n_angles / (self.space.width[PAN] + 1e-9)
+
+    def angles_allowed(self, points: Point) -> Int[Array, " row"]:
+        """How many of each row's nodes lie within the space."""
+        return ((1 - points[PAN]) / self.node_step).astype(jnp.int32) + 1
+
+    @property
+    def n_orbits(self) -> int:
+        return int(self.n_rows) * nodes_in_range(self.space, self.n_angles)
+
+
+def nodes_in_range(space: OrbitSpace, n_angles: int) -> int:
+    return max(1, round(n_angles * float(space.width[PAN]) / TURN))
+
+
+class MetricBank(AbstractBank):
+    """A low-discrepancy sequence in each cell of the cube, as long as the cell's tracks are varied.
+
+    Attributes:
+        ends: The number of rows up to the end of each cell.
+        skipped: How many of each cell's first points are left out, so that a bank can be grown in parts.
+    """
+
+    space: OrbitSpace
+    ends: Int[np.ndarray, " cell"]
+    skipped: Int[np.ndarray, " cell"]
+    shifts: Int[np.ndarray, "7 cell"]
+    n_angles: int = eqx.field(static=True)
+
+    @property
+    def n_rows(self) -> int:
+        return self.ends[-1]
+
+    def _inside_step(self, index: Int[Array, " row"]) -> Point:
+        ends = jnp.asarray(self.ends)
+        cell = jnp.searchsorted(ends, index, side="right").clip(max=len(ends) - 1)
+        rank = index - jnp.where(cell > 0, ends[cell - 1], 0) + jnp.asarray(self.skipped)[cell]
+        rank, shift, corner = jax.lax.optimization_barrier(
+            (rank, jnp.asarray(self.shifts)[:, cell], jnp.asarray(_CORNERS)[:, cell])
+        )
+        bits = _STEPS[:, None] * rank.astype(jnp.uint32) + shift
+        return (corner + (bits >> 8).astype(jnp.float32) / 2**24) / np.array(CELLS, np.float32)[:, None]
+
+
+class RegularGrid(AbstractBank):
+    """Evenly spaced elements, as in published searches. ``counts`` are for the cube's first six coordinates."""
+
+    space: OrbitSpace
+    counts: tuple[int, ...] = eqx.field(static=True)
+    n_angles: int = eqx.field(static=True)
+
+    @property
+    def n_rows(self) -> int:
+        return math.prod(self.counts)
+
+    def _inside_step(self, index: Int[Array, " row"]) -> Point:
+        digits = [*jnp.unravel_index(index, self.counts), 0 * index]
+        points = (jnp.stack(digits) + 0.5) / np.array([*self.counts, 1], np.float32)[:, None]
+        low, width = self.space.low, self.space.width + 1e-9
+        size = jnp.log1p(points[SIZE] * jnp.expm1(width[SIZE])) / width[SIZE]
+        first, last = (jnp.arccos(jnp.clip(low[COS_INC] + part * width[COS_INC], -1, 1)) for part in (0, 1))
+        tilt = (jnp.cos(first + points[COS_INC] * (last - first)) - low[COS_INC]) / width[COS_INC]
+        return points.at[SIZE].set(size).at[COS_INC].set(tilt.clip(0, 1))

@@ -1,0 +1,66 @@
+"""Planets on random orbits, added to the maps and searched for."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from diffhci.core.likelihood_map import LikelihoodMap
+from diffhci.orbits.orbit import Orbit
+from diffhci.stacking.design import visible_points
+from diffhci.stacking.epochs import epoch_dates, flux_units
+from diffhci.stacking.findings import Noise
+from diffhci.stacking.searcher import Searcher
+from diffhci.stacking.space import OrbitSpace
+from diffhci.stacking.stack import Stack
+from diffhci.stacking.tracks import Photometry, measure
+
+
+class Injection(NamedTuple):
+    """``flux`` is in the first map's unit; ``score`` is that of the best track, and ``matched`` if it is this one."""
+
+    orbit: Orbit
+    flux: float
+    snr: float
+    score: float
+    matched: bool
+
+
+def injections(
+    searcher: Searcher, maps: Sequence[LikelihoodMap], sizes: np.ndarray, *, as_snr: bool, seed: int
+) -> Iterator[Injection]:
+    """One planet at a time, of each total S/N or flux in ``sizes``, on orbits that some epoch sees.
+
+    Maps that do not share a flux get fluxes in proportion to their typical errors. Use it with float64 on.
+    """
+    units = flux_units(maps, searcher.score.groups)
+    planets = _seen_planets(searcher, maps, units / units[0], np.random.default_rng([seed, 1]))
+    searcher = dataclasses.replace(searcher, checkpoint=None)
+    for size, (orbit, planet) in zip(sizes.tolist(), planets, strict=False):
+        per_flux = np.nan_to_num(planet.brightness / planet.sigma)
+        total = float(np.linalg.norm(per_flux))
+        flux = size / total if as_snr else size
+        added = [m.without(at, -flux * w) for m, at, w in zip(maps, planet.offsets_mas, planet.brightness, strict=True)]
+        best = next(searcher.tracks(added, Stack.of(added, Noise.of(added, added).tamed().snr, searcher.score)))
+        near = np.linalg.norm(best.offsets_mas - planet.offsets_mas, axis=1) < [m.fwhm_mas for m in maps]
+        matched = float(per_flux**2 @ near) > total**2 / 2
+        yield Injection(jax.tree.map(float, orbit), flux, flux * total, best.score, matched)
+
+
+def _seen_planets(
+    searcher: Searcher, maps: Sequence[LikelihoodMap], units: np.ndarray, rng: np.random.Generator
+) -> Iterator[tuple[Orbit, Photometry]]:
+    epochs = epoch_dates(maps)[1]
+    for _ in range(1000):
+        for point in visible_points(searcher.space, searcher.sensitivity, rng, 256).T:
+            orbit, (offsets_mas, brightness) = jax.device_get(_planet(searcher.space, point))
+            planet = measure(maps, searcher.score.groups, offsets_mas[epochs], brightness[epochs] * units)
+            if np.isfinite(planet.sigma).any():
+                yield orbit, planet
+
+
+@jax.jit
+def _planet(space: OrbitSpace, point: jax.Array) -> tuple[Orbit, tuple[jax.Array, jax.Array]]:
+    return space.orbit(point), space.track(point)

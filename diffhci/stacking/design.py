@@ -1,0 +1,142 @@
+"""A bank for a tolerated loss: its density from the mismatch metric, and its size from random probes."""
+
+import dataclasses
+import math
+
+import numpy as np
+from scipy import ndimage, optimize
+
+from diffhci.core.errors import InputError
+from diffhci.stacking.bank import CELLS, MAX_ANGLES, MAX_ROWS, MetricBank, nodes_in_range
+from diffhci.stacking.mismatch import Sensitivity, uncovered
+from diffhci.stacking.polar import pixel_mismatch
+from diffhci.stacking.space import MAX_PULL, PAN, PULL, SIZE, TURN, OrbitSpace
+
+DEFAULT_LOSS = 0.2
+MISSED = 0.004
+"""The share of probes that may lose more. Under 1% of all orbits then do, whatever the probes' luck."""
+
+_PILOTS, _PROBES = 2**14, 2**12
+_MAX_PROBED_ROWS = 2**21
+_ANGLES = np.array([32, 48, 64, 96, 128, 192, 256, 384, 512, 768, MAX_ANGLES])
+_BALL = np.array([2, 1.57, 1.33, 1.18, 1.07, 0.98])  # what each further dimension multiplies a unit ball's volume by
+_MISMATCHES = (1e-4, 30.0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Design:
+    """``loss`` is the one that the bank has; ``orbits_needed`` is what the loss that was asked for takes."""
+
+    bank: MetricBank
+    loss: float
+    orbits_needed: int
+
+
+class Designer:
+    """Banks for one space and one set of epochs."""
+
+    def __init__(self, space: OrbitSpace, sensitivity: Sensitivity, seed: int) -> None:
+        rng = np.random.default_rng(seed)
+        self._space, self._sensitivity = space, sensitivity
+        self._shifts = rng.integers(2**32, size=(7, math.prod(CELLS)), dtype=np.uint32)
+        self._dither = rng.uniform(size=math.prod(CELLS))
+        self._probes = sensitivity.tracks(space, visible_points(space, sensitivity, rng, _PROBES))
+        pilots = rng.uniform(size=(7, _PILOTS))
+        self._cell = np.ravel_multi_index(tuple((pilots.T * CELLS).T.astype(int)), CELLS)
+        metric = sensitivity.metric(space, pilots)
+        self._radius = np.sqrt(metric[:, PAN, PAN]) + 1e-9
+        # The node is free within a row, so it is projected out. Tracks stay alike for one e-fold in size at most.
+        self._efolds = max(1.0, float(space.width[SIZE]))
+        towards = metric[:, :PAN, PAN] / self._radius[:, None]
+        metric = metric[:, :PAN, :PAN] - towards[:, None] * towards[..., None]
+        metric[:, SIZE] /= self._efolds
+        metric[:, :, SIZE] /= self._efolds
+        self._stiffness = np.linalg.eigvalsh(metric)[:, ::-1].clip(min=0)
+
+    def design(self, loss: float, n_orbits: int | None = None, max_orbits: float = math.inf) -> Design:
+        """The smallest bank for ``loss``; or the best of ``n_orbits`` or ``max_orbits`` orbits."""
+        mismatch = -math.log1p(-loss)
+        probed = max(mismatch, self._mismatch_for(_MAX_PROBED_ROWS / 10, per_row=True))
+        thickness = self._thickness(probed) * (1.0 if probed == mismatch else 1.2)
+        needed = thickness * self._volume(mismatch, per_row=False)
+        wanted = n_orbits or min(needed, max_orbits)
+        if wanted != needed:
+            mismatch = self._mismatch_for(wanted / thickness, per_row=False)
+            thickness = wanted / self._volume(mismatch, per_row=False)
+        if thickness * self._volume(mismatch, per_row=True) > MAX_ROWS:
+            raise InputError(
+                f"This search needs {wanted:.1e} trial orbits, which is more than a bank can index. "
+                "Narrow the range of semi-major axes, or tolerate a greater loss."
+            )
+        return Design(self._bank(mismatch, 0, thickness), -math.expm1(-mismatch), round(needed))
+
+    def _n_angles(self, mismatch: float) -> int:
+        """Neighbours in a row are nearly one template's width apart, at the radius where most rows lie."""
+        rows = self._rows_per_template(mismatch) * self._radius
+        wanted = TURN * np.average(self._radius, weights=rows) / (1.5 * math.sqrt(mismatch))
+        return int(_ANGLES[abs(np.log(_ANGLES / wanted)).argmin()])
+
+    def _rows_per_template(self, mismatch: float) -> np.ndarray:
+        """The inverse of the cube's share that lies within ``mismatch`` of each pilot. Thin directions count once."""
+        return self._efolds * np.sqrt(1 + self._stiffness / (mismatch * _BALL**2)).prod(axis=1)
+
+    def _rows_by_cell(self, mismatch: float) -> np.ndarray:
+        step = min(TURN / self._n_angles(mismatch), float(self._space.width[PAN]))
+        rows = self._rows_per_template(mismatch) * np.sqrt(1 + (step * self._radius) ** 2 / mismatch)
+        total, count = (np.bincount(self._cell, values, math.prod(CELLS)) for values in (rows, None))
+        total, count = (
+            ndimage.gaussian_filter(values.reshape(CELLS) * 1.0, 0.5, mode="nearest") for values in (total, count)
+        )
+        return (total / count.clip(min=1e-9)).ravel() / math.prod(CELLS)
+
+    def _volume(self, mismatch: float, *, per_row: bool) -> float:
+        """The size of a bank in which templates would just touch."""
+        nodes = 1 if per_row else nodes_in_range(self._space, self._n_angles(mismatch))
+        return nodes * float(self._rows_by_cell(mismatch).sum())
+
+    def _mismatch_for(self, volume: float, *, per_row: bool) -> float:
+        def excess(log_mismatch: float) -> float:
+            return math.log(self._volume(math.exp(log_mismatch), per_row=per_row) / volume)
+
+        low, high = map(math.log, _MISMATCHES)
+        if excess(low) < 0 or excess(high) > 0:
+            return _MISMATCHES[excess(high) > 0]
+        return math.exp(optimize.brentq(excess, low, high, xtol=0.02))
+
+    def _bank(self, mismatch: float, inner: float, outer: float) -> MetricBank:
+        return self._between(self._rows_by_cell(mismatch), self._n_angles(mismatch), inner, outer)
+
+    def _between(self, rows: np.ndarray, n_angles: int, inner: float, outer: float) -> MetricBank:
+        """The rows that a bank of thickness ``outer`` has beyond one of thickness ``inner``."""
+        skipped, counts = (np.floor(rows * thickness + self._dither).astype(np.int32) for thickness in (inner, outer))
+        counts[rows.argmax()] += not counts.any()
+        return MetricBank(self._space, np.cumsum(counts - skipped, dtype=np.int32), skipped, self._shifts, n_angles)
+
+    def _thickness(self, mismatch: float) -> float:
+        """How many times the templates must overlap: the bank grows until it covers the probes."""
+        rows, n_angles = self._rows_by_cell(mismatch), self._n_angles(mismatch)
+        probes, inner, outer = self._probes, 0.0, 0.25
+        while True:
+            part = self._between(rows, n_angles, inner, outer)
+            probes = uncovered(probes, part, self._sensitivity, mismatch - pixel_mismatch(mismatch))
+            if len(probes.place) <= MISSED * len(self._probes.place) or outer * rows.sum() > 4 * _MAX_PROBED_ROWS:
+                return outer
+            inner, outer = outer, outer * (1.08 if len(probes.place) < 8 * MISSED * _PROBES else 1.3)
+
+
+def visible_points(space: OrbitSpace, sensitivity: Sensitivity, rng: np.random.Generator, count: int) -> np.ndarray:
+    """Random orbits that some epoch sees: ``count`` of them, unless they are very rare."""
+    found = np.zeros((7, 0))
+    for _ in range(32):
+        points = rng.uniform(size=(7, _PROBES))
+        points[PULL] = rng.normal(0.5, 0.5 / MAX_PULL, _PROBES).clip(0, 1)
+        found = np.hstack([found, points[:, sensitivity.tracks(space, points).signal.any(axis=1)]])
+        if found.shape[1] >= count:
+            break
+    if not found.size:
+        low, high = space.sma_range_au
+        raise InputError(
+            f"Orbits of {low:.3g} to {high:.3g} au are never seen at these dates: all of them stay behind the "
+            "mask or outside the field. Check the range and the parallax."
+        )
+    return found[:, :count]

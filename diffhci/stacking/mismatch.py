@@ -1,0 +1,136 @@
+"""What a trial orbit loses of a planet's S/N: by the metric for near neighbours, and exactly for any.
+
+For Gaussian PSFs a trial keeps ``sum(s s' exp(-d**2))`` of the S/N. Here ``s`` and ``s'`` are unit vectors
+of the S/N that each epoch adds along the two tracks, and ``d`` is their distance in units of
+``FWHM / sqrt(2 ln 2)``. The mismatch is minus the log of that fraction.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Complex, Float
+
+from diffhci.core.likelihood_map import LikelihoodMap
+from diffhci.stacking.bank import AbstractBank
+from diffhci.stacking.epochs import epoch_dates, flux_units
+from diffhci.stacking.space import PAN, TURN, OrbitSpace, Point
+
+BATCH = 2048
+_RINGS = 512
+
+
+class Tracks(NamedTuple):
+    """Positions as ``north + 1j * east``, in mismatch units; and the unit vector ``s``, zero if never seen."""
+
+    place: Complex[np.ndarray, "track epoch"]
+    signal: Float[np.ndarray, "track epoch"]
+
+    def pick(self, which: np.ndarray | slice) -> "Tracks":
+        return Tracks(self.place[which], self.signal[which])
+
+    def kept(self, trials: "Tracks") -> np.ndarray:
+        """The fraction of each track's S/N that its trial keeps."""
+        overlap = np.exp(-(abs(self.place - trials.place) ** 2))
+        return (self.signal * trials.signal * overlap).sum(axis=-1)
+
+
+class Sensitivity(eqx.Module):
+    """Each epoch's resolution, and its mean information in rings round the star. The last ring is empty."""
+
+    unit_mas: Float[np.ndarray, " epoch"]
+    ring_mas: Float[np.ndarray, " epoch"]
+    information: Float[np.ndarray, "epoch ring"]
+
+    @classmethod
+    def of(cls, maps: Sequence[LikelihoodMap], groups: Sequence[int]) -> Self:
+        dates, epochs = epoch_dates(maps)
+        fwhm_mas, ring_mas, information = np.zeros(len(dates)), np.zeros(len(dates)), np.zeros((len(dates), _RINGS))
+        units = flux_units(maps, groups)
+        for epoch in range(len(dates)):
+            members = np.flatnonzero(epochs == epoch)
+            fwhm_mas[epoch] = min(maps[k].fwhm_mas for k in members)
+            radius_mas = max(maps[k].seen_range_mas()[1] for k in members)
+            ring_mas[epoch] = max(radius_mas / (_RINGS - 2), *(maps[k].grid.pixel_scale_mas for k in members))
+            for k in members:
+                seen = maps[k].seen
+                ring = (maps[k].grid.separations_mas()[seen] / ring_mas[epoch]).astype(int)
+                total = np.bincount(ring, (units[k] / maps[k].sigma[seen]) ** 2, _RINGS)
+                information[epoch] += total / np.bincount(ring, minlength=_RINGS).clip(min=1)
+        return cls(fwhm_mas / math.sqrt(2 * math.log(2)), ring_mas, information)
+
+    def observe(self, space: OrbitSpace, points: Point) -> tuple[Array, Array]:
+        """The fields of :class:`Tracks`."""
+        offsets_mas, brightness = space.track(points)
+        place = (offsets_mas[..., 1] + 1j * offsets_mas[..., 0]).T
+        ring = (abs(place) / self.ring_mas).astype(jnp.int32).clip(max=_RINGS - 1)
+        signal = jnp.sqrt(self.information[jnp.arange(len(self.ring_mas)), ring]) * brightness.T
+        return place / self.unit_mas, signal * jax.lax.rsqrt((signal**2).sum(axis=-1, keepdims=True) + 1e-30)
+
+    def tracks(self, space: OrbitSpace, points: np.ndarray) -> Tracks:
+        """Of any number of points. Every call has one shape, and so compiles once."""
+        parts = []
+        for first in range(0, points.shape[1], BATCH):
+            batch = points.take(np.arange(first, first + BATCH), axis=1, mode="clip")
+            with jax.enable_x64(False):
+                parts.append(_observe(self, space, batch))
+        return Tracks(*(np.concatenate(field)[: points.shape[1]] for field in zip(*parts, strict=True)))
+
+    def metric(self, space: OrbitSpace, points: np.ndarray) -> np.ndarray:
+        """``g``, with a mismatch of ``step @ g @ step`` for a small step in the cube; but the node is in radians."""
+        whole = space.within(PAN, 0, 1)
+        centre = self.tracks(whole, points)
+        slopes = []
+        for step in np.eye(7)[..., None] * np.where(points < 0.5, 2e-4, -2e-4):
+            moved, size = self.tracks(whole, points + step), step.sum(axis=0)[:, None]
+            motion = centre.signal * (moved.place - centre.place)
+            fading = (moved.signal - centre.signal).clip(-0.02, 0.02) * math.sqrt(0.5) * bool(space.phase_function)
+            slopes.append(np.concatenate([motion.real, motion.imag, fading], axis=1) / size)
+        jacobian = np.stack(slopes, axis=1)
+        return jacobian @ jacobian.transpose(0, 2, 1)
+
+
+_observe = jax.jit(Sensitivity.observe)
+
+
+@jax.jit
+def _first_orbits(bank: AbstractBank, index: Array) -> tuple[Array, Array]:
+    points = bank.points(index)
+    return points, bank.angles_allowed(points)
+
+
+def rows_of(bank: AbstractBank, index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The first point of any number of rows, and how many of its nodes each row has."""
+    parts = []
+    for first in range(0, len(index), BATCH):
+        with jax.enable_x64(False):
+            parts.append(_first_orbits(bank, index.take(np.arange(first, first + BATCH), mode="clip")))
+    points, allowed = (np.concatenate(field, axis=-1)[..., : len(index)] for field in zip(*parts, strict=True))
+    return points, allowed
+
+
+def uncovered(probes: Tracks, bank: AbstractBank, sensitivity: Sensitivity, mismatch: float) -> Tracks:
+    """The probes that have no trial orbit within ``mismatch``.
+
+    The mean squared distance at the best node is one matrix product. Pairs that pass on that are tried exactly.
+    """
+    step = TURN / bank.n_angles
+    for first in range(0, int(bank.n_rows), BATCH):
+        points, allowed = rows_of(bank, np.arange(first, min(first + BATCH, int(bank.n_rows))))
+        rows, weight = sensitivity.tracks(bank.space, points), probes.signal**2
+        cross = (weight * probes.place) @ rows.place.conj().T
+        excess = weight @ (abs(rows.place) ** 2).T - 2 * abs(cross)
+        limit = 1.5 * mismatch - (weight * abs(probes.place) ** 2).sum(axis=1, keepdims=True)
+        probe, row = np.nonzero(excess < limit)
+        node = np.round(np.angle(cross[probe, row]) / step) % bank.n_angles
+        last = allowed[row] - 1
+        node = np.where(node <= last, node, np.where(node - last < bank.n_angles - node, last, 0))
+        turn = np.exp(1j * step * node).astype(np.complex64)
+        trials = Tracks(rows.place[row] * turn[:, None], rows.signal[row])
+        covered = probe[probes.pick(probe).kept(trials) > math.exp(-mismatch)]
+        probes = probes.pick(np.bincount(covered, minlength=len(probes.place)) == 0)
+    return probes

@@ -1,0 +1,47 @@
+"""Heavy tails: how the maps' noise departs from a Gaussian, and S/N that allows for it."""
+
+import dataclasses
+from typing import Self
+
+import numpy as np
+from scipy import stats
+
+from diffhci.core.radial import robust_scatter
+from diffhci.core.tails import significance
+
+_DOFS = np.array([2.5, 3, 3.5, 4, 5, 6, 7, 8.5, 10, 13, 17, 22, 30])
+_HEAVY = 13
+_CEILING = 6.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Tails:
+    """A Student law for the bright side of the noise. No map is trusted beyond 30 degrees of freedom."""
+
+    scale: float = 1.0
+    dof: float = float(_DOFS[-1])
+
+    @classmethod
+    def fit(cls, snr: np.ndarray) -> Self:
+        positive = snr[snr > 0].astype(float)
+        positive = positive[:: 1 + len(positive) // 20_000, None]
+        if len(positive) < 100 or robust_scatter(positive) < 0.3:  # too little noise to judge
+            return cls()
+        scales = np.full(len(_DOFS), robust_scatter(positive))
+        for _ in range(12):
+            weighted = (_DOFS + 1) * positive**2 / (_DOFS + (positive / scales) ** 2)
+            scales = np.sqrt(weighted.mean(axis=0))
+        best = stats.t.logpdf(positive, _DOFS, scale=scales).sum(axis=0).argmax()
+        return cls(float(scales[best]), float(_DOFS[best]))
+
+    def cautious(self, snr: np.ndarray) -> np.ndarray:
+        """The Gaussian deviate of the same probability."""
+        return significance(snr / self.scale, self.dof)
+
+    def tamed(self, snr: np.ndarray) -> np.ndarray:
+        """S/N with which no lone spike can outscore a faint planet. Gaussian noise comes back as it is."""
+        ceiling = _CEILING * max(self.scale, 1)
+        if self.dof <= _HEAVY:
+            steps = np.sinh(np.linspace(-8, 8, 1601))
+            snr, ceiling = np.interp(snr, steps, self.cautious(steps)), _CEILING
+        return snr.clip(-ceiling, ceiling).astype(np.float32)

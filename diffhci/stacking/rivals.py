@@ -1,0 +1,37 @@
+"""Sources that do not orbit, scored as a track is."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from diffhci.core.sky import pixel_positions
+from diffhci.stacking.stack import Stack
+from diffhci.stacking.tracks import Rival, Track
+
+_ANCHORS = 3
+_STEPS_FWHM = (0.3, 0.07, 0.015, 0.003)
+
+
+def best_rival(stack: Stack, track: Track, drift_mas: Float[np.ndarray, "epoch 2"]) -> Rival:
+    """The best source that moves by ``drift_mas``, and passes near the track in one of its strongest epochs."""
+    strongest = np.resize(np.argsort(-track.shares), _ANCHORS)
+    starts_mas = (track.offsets_mas - drift_mas[stack.epoch_of_map])[strongest]
+    squared, origin_mas = _climb(stack, starts_mas, drift_mas)
+    return Rival(max(float(squared), 0) ** 0.5, (np.asarray(origin_mas) + drift_mas)[stack.epoch_of_map])
+
+
+@jax.jit
+def _climb(stack: Stack, starts_mas: Float[Array, "start 2"], drift_mas: Array) -> tuple[Array, Array]:
+    pattern_mas = (pixel_positions((9, 9)).reshape(-1, 2) - 4) * stack.fwhm_mas.mean()
+
+    def squared_score(origin_mas: Array) -> Array:
+        return stack.squared_score(origin_mas + drift_mas, jnp.ones(len(drift_mas)))
+
+    def zoom(origins_mas: Array, step: Array) -> tuple[Array, Array]:
+        trials_mas = origins_mas[:, None] + step * pattern_mas
+        scores = jax.vmap(jax.vmap(squared_score))(trials_mas)
+        return trials_mas[jnp.arange(len(scores)), scores.argmax(axis=1)], scores.max(axis=1)
+
+    origins_mas, scores = jax.lax.scan(zoom, starts_mas, jnp.array(_STEPS_FWHM))
+    return scores[-1].max(), origins_mas[scores[-1].argmax()]

@@ -1,0 +1,121 @@
+"""One bank of trial orbits, scanned, clustered and refined: for a set of maps, their nulls and injections."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from diffhci.core.likelihood_map import LikelihoodMap
+from diffhci.stacking.bank import AbstractBank
+from diffhci.stacking.kernel import TURNS, TopLists
+from diffhci.stacking.mismatch import Sensitivity, Tracks, rows_of
+from diffhci.stacking.polar import Tables
+from diffhci.stacking.refine import refine
+from diffhci.stacking.scan import Checkpoint, in_threads, scan
+from diffhci.stacking.score import Score, single_track_tail
+from diffhci.stacking.space import PAN, OrbitSpace
+from diffhci.stacking.stack import Stack
+from diffhci.stacking.tracks import Track, measure
+
+_REFINED = 16
+_SAME_PEAK, _SAME_SOURCE = 0.75, 0.35  # the part of its S/N that a track may share with a better one
+_SECURE = 1e-4  # strict, since refinement multiplies the trials, and subtracting a noise track would lower the nulls
+
+
+@dataclasses.dataclass(frozen=True)
+class Searcher:
+    """Use it with float64 on.
+
+    Attributes:
+        mismatch: Of the bank. The tables are sampled to match.
+        trials: A number of independent tests that is safely more than the search makes.
+    """
+
+    score: Score
+    sensitivity: Sensitivity
+    bank: AbstractBank
+    mismatch: float
+    trials: float
+    prune: bool = False
+    checkpoint: Checkpoint | None = None
+
+    @property
+    def space(self) -> OrbitSpace:
+        return self.bank.space
+
+    def is_secure(self, score: float) -> bool:
+        return single_track_tail(score, max(self.score.groups) + 1) * self.trials < _SECURE
+
+    def tables(self, stack: Stack) -> Tables:
+        return Tables.of(stack, self.bank.n_angles, self.space.reach_mas, self.mismatch, pooled=self.prune)
+
+    def tracks(self, maps: Sequence[LikelihoodMap], stack: Stack) -> Iterator[Track]:
+        """The best track, and then the other peaks that share little of their light with a better one."""
+        ((scores, points),) = self._peaks(stack, self.tables(stack), np.zeros((1, len(stack.fwhm_mas))))
+        order = np.argsort(-scores)
+        scores, points = scores[order], points[order]
+        orbits, offsets_mas, brightness, parts, evidence = jax.device_get(_describe(stack, self.space, points))
+        alike = _alike(self.sensitivity.tracks(self.space, points.T)) > _SAME_SOURCE
+        listed: list[int] = []
+        for k, score in enumerate(scores.tolist()):
+            if not alike[k, listed].any():
+                listed.append(k)
+                yield Track(
+                    **vars(measure(maps, self.score.groups, offsets_mas[k], brightness[k])),
+                    orbit=jax.tree.map(lambda element, k=k: float(element[k]), orbits),
+                    score=score,
+                    shares=parts[k] / (parts[k].sum() or 1),
+                    peaks=(scores, orbits),
+                    secure=self.is_secure(float(evidence[k])),
+                )
+
+    def null_scores(self, stack: Stack, count: int, seed: int) -> np.ndarray:
+        """The best scores of whole searches, refinement included, with each epoch turned at random."""
+        if not count:
+            return np.zeros(0)
+        tables, turns_deg = (
+            self.tables(stack),
+            np.random.default_rng(seed).uniform(0, 360, (count, len(stack.fwhm_mas))),
+        )
+        batches = (self._peaks(stack, tables, turns_deg[first : first + TURNS]) for first in range(0, count, TURNS))
+        return np.array([scores.max() for batch in batches for scores, _ in batch])
+
+    def _peaks(self, stack: Stack, tables: Tables, turns_deg: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each set of turns, the scores and points of the refined peaks."""
+        starts = self._starts(scan(tables, self.bank, turns_deg, self.checkpoint))
+        climb = functools.partial(refine, *jax.device_put((stack, self.space)))
+        return in_threads(lambda pair: climb(*pair), zip(starts, turns_deg, strict=True), float64=True)
+
+    def _starts(self, lists: TopLists) -> list[np.ndarray]:
+        """The best survivor of each cluster on the sky; then, if places are left, the next best."""
+        used = np.where(lists.marks < 0, 0, np.arange(lists.marks.shape[1]))
+        rows, nodes = (np.take_along_axis(field, used, axis=1).ravel() for field in (lists.rows, lists.nodes()))
+        points = rows_of(self.bank, rows)[0].astype(float)
+        points[PAN] += nodes * self.bank.node_step
+        tracks, starts = self.sensitivity.tracks(self.space, points), []
+        for one in np.arange(len(rows)).reshape(used.shape):
+            repeated = np.tril(_alike(tracks.pick(one)) > _SAME_PEAK, -1).any(axis=1)
+            starts.append(points.T[one[np.argsort(repeated, kind="stable")[:_REFINED]]])
+        return starts
+
+
+def _alike(tracks: Tracks) -> np.ndarray:
+    """The part of each track's S/N that each other keeps."""
+    return Tracks(tracks.place[:, None], tracks.signal[:, None]).kept(tracks)
+
+
+@jax.jit
+def _describe(stack: Stack, space: OrbitSpace, points: Array) -> Any:
+    """For each point: the orbit; offsets, brightness and part of the score by map; and the likelihood-ratio score."""
+    plain = dataclasses.replace(stack, score=Score.of(stack.score.groups))
+
+    def one(point: Array) -> Any:
+        track = space.track(point)
+        by_map = (field[stack.epoch_of_map] for field in track)
+        return space.orbit(point), *by_map, stack.parts(*track), abs(plain.squared_score(*track)) ** 0.5
+
+    return jax.vmap(one)(points)

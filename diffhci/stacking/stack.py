@@ -1,0 +1,53 @@
+"""Maps as smooth functions, from which the tables are filled and on which tracks are refined."""
+
+from collections.abc import Sequence
+from typing import Self
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from diffhci.core.likelihood_map import LikelihoodMap
+from diffhci.core.spline import SkySurface
+from diffhci.stacking.epochs import epoch_dates, flux_units
+from diffhci.stacking.score import Score
+
+
+class Stack(eqx.Module):
+    """``fwhm_mas`` and ``radius_mas`` are each epoch's narrowest PSF and widest field."""
+
+    surfaces: SkySurface
+    epoch_of_map: Int[np.ndarray, " map"]
+    fwhm_mas: Float[np.ndarray, " epoch"]
+    radius_mas: Float[np.ndarray, " epoch"]
+    score: Score
+
+    @classmethod
+    def of(cls, maps: Sequence[LikelihoodMap], snr: Sequence[np.ndarray], score: Score) -> Self:
+        """``snr`` is what is scored in place of each map's own S/N."""
+        dates, epochs = epoch_dates(maps)
+        fwhm_mas, radius_mas = np.full(len(dates), np.inf), np.zeros(len(dates))
+        np.minimum.at(fwhm_mas, epochs, [m.fwhm_mas for m in maps])
+        np.maximum.at(radius_mas, epochs, [m.seen_range_mas()[1] + m.grid.pixel_scale_mas for m in maps])
+        surfaces = map(_surface, maps, snr, flux_units(maps, score.groups))
+        return cls(SkySurface.stack(surfaces, [m.grid for m in maps]), epochs, fwhm_mas, radius_mas, score)
+
+    def terms(self, offsets_mas: Float[Array, "epoch 2"], brightness: Float[Array, " epoch"]) -> tuple[Array, ...]:
+        """Each map's ``w b``, ``w**2 a`` and ``c``."""
+        planes, coverage = jax.vmap(SkySurface.__call__)(self.surfaces, offsets_mas[self.epoch_of_map])
+        b, a, c = self.score.terms(planes[:, 0], planes[:, 1], coverage, self.score.shared)
+        weight = brightness[self.epoch_of_map]
+        return weight * b, weight**2 * a, c
+
+    def parts(self, offsets_mas: Float[Array, "epoch 2"], brightness: Float[Array, " epoch"]) -> Float[Array, " map"]:
+        return self.score.parts(*self.terms(offsets_mas, brightness))
+
+    def squared_score(self, offsets_mas: Float[Array, "epoch 2"], brightness: Float[Array, " epoch"]) -> Array:
+        return self.parts(offsets_mas, brightness).sum()
+
+
+def _surface(likelihood: LikelihoodMap, snr: np.ndarray, unit: float) -> SkySurface:
+    seen = likelihood.seen
+    log_sigma = np.log(np.where(seen, likelihood.sigma / unit, 1))
+    return jax.tree.map(np.float32, SkySurface.through([snr, log_sigma], seen, likelihood.grid))
