@@ -7,6 +7,7 @@ as finely as the rings are spaced. The last ring is empty.
 """
 
 import math
+from collections.abc import Iterator
 from typing import Self
 
 import equinox as eqx
@@ -38,9 +39,9 @@ def pixel_mismatch(mismatch: float) -> float:
 class Planes(eqx.Module):
     """``b`` and ``a`` for each map with a shared flux, and ``c`` summed over the channels of each epoch."""
 
-    b: tuple[Array, ...]
-    a: tuple[Array, ...]
-    c: tuple[Array, ...]
+    b: list[Array]
+    a: list[Array]
+    c: list[Array]
 
 
 class Tables(eqx.Module):
@@ -67,29 +68,22 @@ class Tables(eqx.Module):
         last_ring = np.ceil(np.minimum(stack.radius_mas, reach_mas) / ring_mas).astype(np.int32)
         lines = np.ceil(2 * np.pi * (np.arange(last_ring.max() + 1) + 0.5) / n_angles).astype(int)
         first_line = np.cumsum([0, *lines], dtype=np.int32)
-        ring = np.repeat(np.arange(len(lines)), lines)
-        ahead = (np.arange(len(ring)) - first_line[ring] + 0.5) / lines[ring]
-        in_rings = offset_from_polar(ring[:, None] + 0.5, (np.arange(n_angles) + ahead[:, None]) * 360 / n_angles)
-        in_rings = in_rings.astype(np.float32)
-        b, a, c = [], [], {}
-        for k, epoch in enumerate(epochs):
-            values = _sample(stack, k, in_rings[: first_line[last_ring[epoch] + 1]] * np.float32(ring_mas[epoch]))
-            values[:, first_line[last_ring[epoch]] :] = 0
-            if k in score.linear:
-                b.append(values[0].copy())
-                a.append(values[1].copy())
-            if k in score.free:
-                c[epoch] = c.get(epoch, 0) + values[2]
-        planes = Planes(tuple(b), tuple(a), tuple(c.values()))
+        empty_lines = first_line[np.stack([last_ring, last_ring + 1])]
+        exact: dict[str, list[Array]] = {"b": [], "a": [], "c": []}
+        bounds: dict[str, list[Array]] = {"b": [], "a": [], "c": []}
+        for name, plane in _planes(stack, _places(first_line, n_angles), empty_lines, ring_mas):
+            exact[name].append(jnp.asarray(np.tile(plane, 2).ravel()))
+            if pooled:
+                bounds[name].append(_pooled(plane, first_line, np.minimum if name == "a" else np.maximum))
         return cls(
-            exact=jax.tree.map(lambda plane: jnp.asarray(np.tile(plane, 2).ravel()), planes),
-            pooled=_pooled(planes, first_line) if pooled else None,
+            exact=Planes(**exact),
+            pooled=Planes(**bounds) if pooled else None,
             first_line=jnp.asarray(first_line),
             ring_mas=jnp.asarray(ring_mas, jnp.float32),
             last_ring=jnp.asarray(last_ring),
             n_angles=n_angles,
-            linear=tuple((epochs[k], score.groups[k]) for k in score.linear),
-            free=tuple(c),
+            linear=tuple((epochs[k], score.groups[k]) for k in sorted(score.linear, key=epochs.__getitem__)),
+            free=tuple(sorted({epochs[k] for k in score.free})),
         )
 
     def rings(self, sep_mas: Float[Array, "epoch row"]) -> tuple[Array, Array, Array]:
@@ -119,20 +113,37 @@ class Tables(eqx.Module):
         return node, steps - node
 
 
-def _pooled(planes: Planes, first_line: np.ndarray) -> Planes:
+def _places(first_line: np.ndarray, n_angles: int) -> Float[np.ndarray, "line node 2"]:
+    """The sky offset of each sample, in ring spacings."""
+    lines = np.diff(first_line)
+    ring = np.repeat(np.arange(len(lines)), lines)
+    ahead = (np.arange(len(ring)) - first_line[ring] + 0.5) / lines[ring]
+    pa_deg = (np.arange(n_angles) + ahead[:, None]) * 360 / n_angles
+    return offset_from_polar(ring[:, None].astype(np.float32) + 0.5, pa_deg.astype(np.float32))
+
+
+def _planes(
+    stack: Stack, places: np.ndarray, empty_lines: Int[np.ndarray, "2 epoch"], ring_mas: np.ndarray
+) -> Iterator[tuple[str, Float[np.ndarray, "line node"]]]:
+    """Each plane by name, one epoch at a time. ``empty_lines`` are where each epoch's last ring begins and ends."""
+    for epoch, (first, end) in enumerate(empty_lines.T):
+        own: list[np.ndarray] = []
+        for k in np.flatnonzero(stack.epoch_of_map == epoch).tolist():
+            values = _sample(stack, k, places[:end] * np.float32(ring_mas[epoch]))
+            values[:, first:] = 0
+            if k in stack.score.linear:
+                yield from zip("ba", values, strict=False)
+            if k in stack.score.free:
+                own = [values[2] + sum(own)]
+        yield from (("c", plane) for plane in own)
+
+
+def _pooled(plane: np.ndarray, first_line: np.ndarray, extreme: np.ufunc) -> Array:
     """The extremes over all of a ring's lines and ``POOL`` nodes, in lines that hold every ``POOL``-th node."""
-
-    def pool(plane: np.ndarray, extreme: np.ufunc) -> Array:
-        by_ring = extreme.reduceat(plane, first_line[first_line < len(plane)])
-        windows = extreme.reduce([np.roll(by_ring, -k, axis=1) for k in range(POOL)])
-        nodes = np.arange(POOL)[:, None] + POOL * np.arange(2 * math.ceil(plane.shape[1] / POOL))
-        return jnp.asarray(windows.take(nodes, axis=1, mode="wrap").ravel())
-
-    return Planes(
-        b=tuple(pool(plane, np.maximum) for plane in planes.b),
-        a=tuple(pool(plane, np.minimum) for plane in planes.a),
-        c=tuple(pool(plane, np.maximum) for plane in planes.c),
-    )
+    by_ring = extreme.reduceat(plane, first_line[first_line < len(plane)])
+    windows = extreme.reduce([np.roll(by_ring, -k, axis=1) for k in range(POOL)])
+    nodes = np.arange(POOL)[:, None] + POOL * np.arange(2 * math.ceil(plane.shape[1] / POOL))
+    return jnp.asarray(windows.take(nodes, axis=1, mode="wrap").ravel())
 
 
 def _sample(stack: Stack, k: int, offsets_mas: np.ndarray) -> np.ndarray:

@@ -122,12 +122,15 @@ def less(likelihood: LikelihoodMap, model: np.ndarray, doubt: np.ndarray | float
 def subtract_source(maps: Sequence[LikelihoodMap], source: Photometry) -> list[LikelihoodMap]:
     """A map that shows the source by itself, or plainly lacks it, loses its own flux; the others lose their group's.
 
-    The errors grow out to where rings and lobes that the map's response lacks could pass for a second planet.
+    Round a bright source the errors grow, lest rings and lobes that the map's response lacks pass for a planet.
     """
     own = (source.snr > 5) | (source.flux / source.sigma > source.snr + 4)
     fluxes = np.where(own, source.snr * source.sigma, source.flux) * np.isfinite(source.snr)
     found = []
-    for m, offset, flux in zip(maps, source.offsets_mas, np.fmax(fluxes, 0).tolist(), strict=True):
-        wings = flux / (1 + (m.grid.separations_mas(offset) / (1.5 * m.fwhm_mas)) ** 3)
-        found.append(less(m, np.nan_to_num(m.source_flux(offset, flux)), wings) if flux else m)
+    for m, offset, flux, sigma in zip(maps, source.offsets_mas, np.fmax(fluxes, 0).tolist(), source.sigma, strict=True):
+        if flux > 4 * sigma:
+            wings = flux / (1 + (m.grid.separations_mas(offset) / (1.5 * m.fwhm_mas)) ** 3)
+            found.append(less(m, np.nan_to_num(m.source_flux(offset, flux)), wings))
+        else:
+            found.append(m.without(offset, flux) if flux else m)
     return found

@@ -1,97 +1,232 @@
-import dataclasses
+"""Whole searches. Most share one set of shapes, so that they compile once."""
 
-import jax
+import dataclasses
+import json
+import logging
+
 import numpy as np
 import pytest
+from astropy import units
+from astropy.coordinates import GCRS, SkyCoord
+from astropy.io import fits
+from astropy.table import Table
+from astropy.time import Time
+from scipy import stats
 
 import diffhci as dh
+from diffhci.cli.main import main
 from diffhci.core.flux_groups import flux_groups
-from diffhci.stacking import kernel
-from diffhci.stacking.score import Stack, single_track_tail
-from diffhci.stacking.space import visible_space
-from diffhci.stacking.tracks import Searcher
+from diffhci.core.sky import SkyGrid
+from diffhci.io import checkpoint
+from diffhci.io.maps import write_map
+from diffhci.stacking import scan, searcher
+from diffhci.stacking.false_alarm import NullLaw
+from tests.sequences import DATES, SYSTEM, B, C, miss_mas, sequence, with_disc, with_sources
+from tests.stacking.twin import lambert_brightness
 from tests.synthetic import kepler_offset, noise_map
 
-DATES = (58000, 58500, 59100, 59600, 60200)
-SYSTEM = {"mass_msun": 1.0, "parallax_mas": 30.0, "sma_au": (5, 14)}
-B, C = (9.0, 0.3, 50.0, 30.0, 100.0, 0.3, 1.0, 30.0), (11.0, 0.1, 150.0, 200.0, 20.0, 0.7, 1.0, 30.0)
+
+def search(maps, **options):
+    return dh.search(maps, **SYSTEM | {"nulls": 20} | options)
 
 
-def miss_mas(track, elements):
-    return np.linalg.norm(track.offsets_mas - [kepler_offset(elements, mjd) for mjd in DATES], axis=-1).max()
-
-
-@pytest.mark.parametrize("groups", [(0, 0, 0, 0, 0), (0, 1, 2, 3, 4), (0, 1, 0, 1, 1)])
-def test_the_kernel_agrees_with_a_plain_loop(groups):
-    rng = np.random.default_rng(0)
-    maps = [noise_map(rng, mjd, sigma=1 + k, half=38 + k) for k, mjd in enumerate(DATES)]
-    orbits = visible_space(maps, (5, 14), (1.0, 0.1), (30.0, 1.0)).draw(jax.random.key(0), 6, 7)
-    scores = kernel.score_chunk(Stack.of(maps, groups), orbits, np.zeros(5))
-    expected = np.zeros((6, 7))
-    for s, o in np.ndindex(6, 7):
-        elements = [float(e[o if len(e) == 7 else s]) for e in jax.tree.leaves(orbits)]
-        b, a = np.zeros((2, 5))
-        for m, group in zip(maps, groups, strict=True):
-            x, y = np.round(m.grid.star_xy + kepler_offset(elements, m.epoch_mjd) * [-0.1, 0.1]).astype(int)
-            if min(x, y) >= 0 and max(x, y) < len(m.b):
-                b[group], a[group] = b[group] + m.b[y, x], a[group] + m.a[y, x]
-        expected[s, o] = np.sum(np.maximum(b, 0)[a > 0] ** 2 / a[a > 0])
-    assert expected.max() > 1
-    np.testing.assert_allclose(scores, expected, rtol=1e-3, atol=1e-4)
-
-
-def test_the_top_list_holds_the_best_of_every_chunk():
-    maps = [noise_map(np.random.default_rng(k), mjd) for k, mjd in enumerate(DATES)]
-    stack, space, key = Stack.of(maps, (0,) * 5), visible_space(maps, (5, 14), (1, 0), (30, 0)), jax.random.key(1)
-    scores, orbits = kernel.scan(kernel.empty_top_list(), stack, space, key, np.array([0, 5]), np.zeros(5))
-    banks = (space.draw(jax.random.fold_in(key, k), kernel.SHAPES, kernel.ORIENTATIONS) for k in range(5))
-    everything = np.concatenate([kernel.score_chunk(stack, bank, np.zeros(5)).max(axis=1) for bank in banks])
-    np.testing.assert_allclose(scores, np.sort(everything)[::-1][: kernel.TOP], rtol=1e-3)
-    np.testing.assert_allclose(np.diag(kernel.score_chunk(stack, orbits, np.zeros(5)))[:20], scores[:20], rtol=1e-3)
-
-
-def test_pacomes_published_threshold():
-    assert single_track_tail(65**0.5, 31) == pytest.approx(2.87e-7, rel=0.25)
+def detected(result):
+    return [track for track, chance in zip(result.tracks, result.false_alarm_probs(), strict=True) if chance < 0.01]
 
 
 def test_refinement_reaches_the_exact_track():
-    maps = [noise_map(np.random.default_rng(0), mjd, [(B, 4.0)], noise=1e-3) for mjd in DATES]
-    best = dh.search(maps, nulls=0, **SYSTEM).tracks[0]
+    best = search(sequence(0, [(B, 4.0)], noise=1e-3), nulls=0).tracks[0]
     assert miss_mas(best, B) < 0.5
     assert best.score == pytest.approx(4 * np.sqrt(5), rel=0.003)
+    np.testing.assert_allclose(best.shares, 0.2, atol=0.002)
+    elements = dataclasses.astuple(best.orbit)
+    np.testing.assert_allclose([kepler_offset(elements, mjd) for mjd in DATES], best.offsets_mas, atol=0.01)
 
 
-def test_a_fixed_element_is_held_while_the_track_is_found(float64):
-    circular, dates = (9.0, 0.0, *B[2:]), (58000, 58200, 58400)
-    maps = [noise_map(np.random.default_rng(mjd), mjd, [(circular, 12.0)]) for mjd in dates]
-    space = visible_space(maps, (5, 14), (1, 0), (30, 0), ecc=0.0)
-    best = Searcher(maps, (0, 0, 0), space, 0, None).best_track(maps)
-    assert not best.rivals[1].ecc.any()
-    assert np.abs(best.offsets_mas - [kepler_offset(circular, mjd) for mjd in dates]).max() < 6
+def test_two_faint_planets_are_found_in_turn_and_saved(tmp_path, caplog):
+    with caplog.at_level(logging.INFO, "diffhci"):
+        result = search(sequence(1, [(B, 4.5), (C, 3.6)]), injections=8, out=tmp_path)
+    assert f"Searching {result.record.settings['n_orbits']:.2g} orbits" in caplog.text
+    first, second = detected(result)
+    assert miss_mas(first, B) < 20
+    assert miss_mas(second, C) < 40  # a FWHM: at S/N 3.6, the first and last positions are loose
+    rows = Table.read(tmp_path / "tracks.ecsv")
+    assert len(rows) >= 4
+    assert rows["flags"][:2].tolist() == ["none", "none"]
+    assert rows["flux"][0] == pytest.approx(4.5, abs=1.4)
+    assert all((rows["false_alarm_low"] <= rows["false_alarm_prob"]) & (rows["false_alarm_high"] <= 1))
+    assert rows["single_track_prob"][0] == pytest.approx(stats.norm.sf(rows["score"][0]), rel=1e-6)
+    np.testing.assert_allclose(rows["share_by_epoch"].sum(axis=1), 1)
+    stacked, header = fits.getdata(tmp_path / "stacked.fits", "SNR", header=True)
+    assert stacked[0, int(header["CRPIX2"]) - 1, int(header["CRPIX1"]) - 1] == pytest.approx(first.score, rel=0.02)
+    injected = Table.read(tmp_path / "completeness.ecsv")
+    assert injected["found"][-3:].all()
+    assert not injected["found"][0]
 
 
-def test_two_faint_planets_are_found_in_turn_and_nothing_else_is():
-    rng = np.random.default_rng(1)
-    result = dh.search([noise_map(rng, mjd, [(B, 4.5), (C, 3.6)]) for mjd in DATES], nulls=30, **SYSTEM)
+def test_a_faint_planet_is_found_beside_a_bright_one_whose_rings_are_not_modelled():
+    def ringed(m):
+        distance = m.grid.separations_mas(kepler_offset(B, m.epoch_mjd)) / m.fwhm_mas
+        return dataclasses.replace(m, flux=m.flux + 4 * np.exp(-4 * (distance - 1.7) ** 2))
+
+    bright, faint = detected(search(list(map(ringed, sequence(3, [(B, 100.0), (C, 4.0)])))))
+    assert bright.score == pytest.approx(100 * np.sqrt(5), rel=0.01)
+    assert miss_mas(faint, C) < 40
+
+
+@pytest.mark.parametrize("noise", [{}, {"fixed": 0.3}, {"dof": 3}], ids=str)
+def test_empty_maps_give_no_detection(noise):
+    slow = {"parallax_mas": 5, "sma_au": (30, 80)}  # which is where fixed speckles add up
+    chances = [search(sequence(seed, **noise), seed=seed, **slow).false_alarm_probs()[0] for seed in range(10)]
+    assert min(chances) > 0.003
+    assert 0.15 < np.median(chances) < 0.85
+
+
+def test_a_moving_planet_gains_where_speckles_persist():
+    result = search(sequence(4, [(B, 3.0)], fixed=0.7))
+    assert result.findings.persistence == pytest.approx(0.7, abs=0.1)
+    assert result.tracks[0].score > 1.3 * 3 * np.sqrt(5)
     assert miss_mas(result.tracks[0], B) < 20
-    assert miss_mas(result.tracks[1], C) < 40  # a FWHM: at S/N 3.6, the first and last positions are loose
-    assert (result.table()["false_alarm_prob"] < 0.01).tolist()[:3] == [True, True, False]
-    assert result.table()["flux"][0] == pytest.approx(4.5, abs=1.4)
 
 
-def test_empty_maps_give_no_detection():
-    rng, chances = np.random.default_rng(2), []
-    for seed in range(12):
-        maps = [noise_map(rng, mjd) for mjd in DATES]
-        chances.append(dh.search(maps, nulls=20, n_orbits=2**18, seed=seed, **SYSTEM).false_alarm_probs()[0])
-    assert min(chances) > 0.005
-    assert 0.2 < np.median(chances) < 0.8
+def test_the_null_law_is_uniform_and_its_interval_covers():
+    rng, law = np.random.default_rng(0), stats.gumbel_r(14, 1.3)
+    scores = np.sqrt(2 * law.rvs((400, 41), random_state=rng))
+    assert stats.kstest([NullLaw(row[1:])(row[0]).prob for row in scores], "uniform").pvalue > 0.01
+    _, low, high = np.transpose([NullLaw(row)(np.sqrt(2 * law.isf(1e-3))) for row in scores])
+    assert 0.82 < np.mean((low < 1e-3) & (high > 1e-3)) < 0.98
 
 
-def test_a_spike_in_one_epoch_is_flagged():
-    rng = np.random.default_rng(3)
-    maps = [noise_map(rng, mjd, [(B, 30.0 * (mjd == DATES[2]))]) for mjd in DATES]
-    assert dh.search(maps, nulls=0, **SYSTEM).table()["flags"][0] == "one_epoch"
+def test_a_spike_in_one_epoch_is_flagged_and_not_detected():
+    result = search([with_sources(m, [((200, 100), 30 * (m.epoch_mjd == DATES[2]))]) for m in sequence(3)])
+    assert "one_epoch" in result.tracks[0].flags()
+    assert not detected(result)
+
+
+def test_a_source_that_only_one_deep_epoch_can_show_is_detected_and_flagged():
+    rng = np.random.default_rng(5)
+    maps = [noise_map(rng, mjd, [(B, 20.0)], sigma=1 if mjd == DATES[2] else 30) for mjd in DATES]
+    (track,) = detected(search(maps))
+    assert "one_epoch" in track.flags()
+
+
+def test_a_stationary_speckle_is_flagged():
+    result = search([with_sources(m, [((200, 100), 6)]) for m in sequence(3)])
+    (track,) = detected(result)
+    assert track.flags() == ["stationary"]
+    assert np.abs(track.rivals["stationary"].offsets_mas - [200, 100]).max() < 6
+    assert "may not be a planet" in result.headline()
+    with pytest.raises(dh.InputError, match="never moves"):
+        result.differential()
+
+
+def test_a_background_star_is_flagged():
+    """Its track comes from astropy's places of a near and a far star."""
+    motion, times = {"pm_ra_cosdec": 35 * units.mas / units.yr, "pm_dec": -50 * units.mas / units.yr}, []
+    start = Time(59100, format="mjd", scale="tt")
+    near = SkyCoord(40 * units.deg, -30 * units.deg, 1000 / 30 * units.pc, obstime=start, **motion)
+    far = SkyCoord(near.ra + 150 * units.mas, near.dec + 130 * units.mas, 1e7 * units.pc)
+    for time in Time(DATES, format="mjd", scale="tt"):
+        moved = near.apply_space_motion(time)
+        moved = SkyCoord(moved.ra, moved.dec, moved.distance).transform_to(GCRS(obstime=time))
+        times.append([part.mas for part in moved.spherical_offsets_to(far.transform_to(GCRS(obstime=time)))])
+    maps = [with_sources(m, [(offset, 50)]) for m, offset in zip(sequence(6, [(C, 5)]), times, strict=True)]
+    star, planet = detected(search(maps, radec_deg=(40, -30), proper_motion_mas_yr=(35, -50)))
+    assert "background" in star.flags()
+    assert np.abs(star.rivals["background"].offsets_mas - times).max() < 0.6
+    assert planet.flags() == []
+    assert miss_mas(planet, C) < 25
+
+
+@pytest.mark.parametrize(("snr", "flattening"), [(3, 0.35), (10, 0.35), (7, 0.15), (60, 0.6)])
+def test_a_disc_edge_is_no_planet(snr, flattening):
+    result = search([with_disc(m, snr, flattening=flattening) for m in sequence(0)])
+    assert not detected(result)
+    assert result.tracks[-1].extended
+
+
+def test_a_planet_that_crosses_a_disc_is_found_and_shown_by_differential_imaging():
+    result = search([with_disc(m, 10) for m in sequence(3, [(C, 5)])])
+    (planet,) = detected(result)
+    assert miss_mas(planet, C) < 25
+    differential = result.differential()
+    assert differential.snr == pytest.approx(5 * np.sqrt(5 / 1.25), abs=2.5)
+    assert differential.photometry.mean_flux() == pytest.approx(5, abs=1.3)
+    assert np.nanmax(np.nanmean([m.snr[20:60, 20:60] for m in differential.maps[:1]], axis=0)) < 7
+    assert abs(result.differential(len(result.tracks) - 1).snr) < 0.3 * result.tracks[-1].score
+
+
+def test_reflected_light_tells_the_near_side_from_the_far():
+    maps = [noise_map(np.random.default_rng(0), t, [(B, 9 * lambert_brightness(B, t))], noise=1e-3) for t in DATES]
+    best = search(maps, score="reflected", nulls=0).tracks[0]
+    assert best.score == pytest.approx(9 * np.linalg.norm([lambert_brightness(B, mjd) for mjd in DATES]), rel=0.005)
+    assert (best.orbit.aop_deg, best.orbit.pan_deg) == pytest.approx(B[3:5], abs=8)
+
+
+def test_maps_of_other_grids_units_and_norths():
+    rng, maps, norths = np.random.default_rng(7), [], [0, 12, -7, 0, 30]
+    for k, (mjd, north) in enumerate(zip(DATES, norths, strict=True)):
+        m = noise_map(rng, mjd, half=34 + 5 * k, sigma=1e-17 if k < 3 else 1e3, unit="W/m2" if k < 3 else "counts")
+        grid = SkyGrid(m.grid.shape, (34 + 5.3 * k, 34 + 4.6 * k), 12 - k)
+        m = dataclasses.replace(m, grid=grid, fwhm_mas=4 * grid.pixel_scale_mas)
+        shown = (*B[:4], B[4] - north, *B[5:])
+        maps.append(with_sources(m, [(kepler_offset(shown, mjd), 8 * np.nanmax(m.sigma))]))
+    result = search(maps, north_deg=norths)
+    (track,) = detected(result)
+    assert miss_mas(track, B) < 8
+    assert track.flux == pytest.approx([8e-17] * 3 + [8e3] * 2, rel=0.35)
+    assert np.isnan(result.table()["flux"][0])
+
+
+def test_a_template_weighs_correlated_channels_of_a_cube(tmp_path):
+    spectrum, paths = np.array([0.2, 1.0, 0.1, 0.6]), [tmp_path / f"{mjd}.fits" for mjd in DATES]
+    for k, (mjd, path) in enumerate(zip(DATES, paths, strict=True)):
+        channels = sequence(k, dates=[mjd] * 4, fixed=0.6)
+        write_map(channels[0], path)
+        with fits.open(path, "update") as hdus:
+            hdus["FLUX"].data = np.array(
+                [
+                    with_sources(m, [(kepler_offset(B, mjd), 4 * f)]).flux
+                    for m, f in zip(channels, spectrum, strict=True)
+                ]
+            )
+            hdus["SIGMA"].data = np.array([m.sigma for m in channels])
+    np.savetxt(tmp_path / "template.txt", 3 * spectrum)
+    options = ["--mass-msun", "1", "--parallax-mas", "30", "--sma-au", "5", "14", "--nulls", "20", "--score", "spectral", "--template"]
+    assert main(["search", *map(str, [*paths, *options, tmp_path / "template.txt", "--out", tmp_path / "out"])]) == 0
+    rows = Table.read(tmp_path / "out/tracks.ecsv")
+    best_possible = 4 * np.sqrt(5 * spectrum @ np.linalg.solve(0.4 * np.eye(4) + 0.6, spectrum))
+    assert rows["score"][0] == pytest.approx(best_possible, abs=2)
+    assert rows["flux"][0] == pytest.approx(4, abs=1)
+    nulls = json.loads((tmp_path / "out/summary.json").read_text())["diagnostics"]["null_scores"]
+    assert np.median(nulls) == pytest.approx(5.3, abs=0.4)  # as for one channel, so the errors are right
+
+
+def test_channels_of_one_date_are_not_epochs():
+    maps = [dataclasses.replace(m, epoch_mjd=58000.0, band=str(k)) for k, m in enumerate(sequence(0))]
+    with pytest.raises(dh.InputError, match="all 5 have one date"):
+        search(maps)
+
+
+def test_a_range_that_stays_behind_the_mask_at_these_dates():
+    with pytest.raises(dh.InputError, match="never seen"):
+        search(sequence(0), sma_au=(1.1, 1.5), prior={"ecc": [0, 0.1]})
+
+
+def test_an_interrupted_search_resumes_from_its_file(tmp_path, monkeypatch):
+    maps, calls, original = sequence(1, [(B, 4.5)]), [], scan.scan_spans
+    whole = search(maps)
+    monkeypatch.setattr(checkpoint, "EVERY_S", 0)
+    with monkeypatch.context() as interrupting:
+        interrupting.setattr(searcher.Searcher, "null_scores", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            search(maps, out=tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["checkpoint.npz"]
+    monkeypatch.setattr(scan, "scan_spans", lambda *arguments: calls.append(int(arguments[4])) or original(*arguments))
+    resumed = search(maps, out=tmp_path)
+    assert set(calls) == {20}  # only the nulls were left
+    assert [track.score for track in resumed.tracks] == [track.score for track in whole.tracks]
+    assert not (tmp_path / "checkpoint.npz").exists()
 
 
 def test_flux_is_shared_only_within_a_band_and_a_physical_unit():
