@@ -12,7 +12,7 @@ from diffhci.core.likelihood_map import LikelihoodMap
 from diffhci.pipeline.inputs import numbers
 from diffhci.pipeline.result import Record, log
 from diffhci.stacking.bank import MAX_ANGLES, MAX_ROWS, AbstractBank, RegularGrid
-from diffhci.stacking.design import DEFAULT_LOSS, Designer, visible_points
+from diffhci.stacking.design import DEFAULT_LOSS, MAX_PROBED_ROWS, Designer, visible_points
 from diffhci.stacking.kernel import TURNS
 from diffhci.stacking.mismatch import Sensitivity
 from diffhci.stacking.scan import Checkpoint, n_workers
@@ -44,7 +44,8 @@ def plan_search(
         bank, achieved, needed = _regular_grid(space, grid), DEFAULT_LOSS, 0
     else:
         limit = math.inf if loss else MAX_DEFAULT_ORBITS
-        design = Designer(space, sensitivity, record.seed).design(loss or DEFAULT_LOSS, n_orbits, limit)
+        probed = MAX_PROBED_ROWS * min(1, searches / 30)  # probing costs as much as 30 searches
+        design = Designer(space, sensitivity, record.seed).design(loss or DEFAULT_LOSS, n_orbits, limit, probed)
         bank, achieved, needed = design.bank, design.loss, design.orbits_needed
         record.diagnostics |= {"orbits_needed": needed, "bank_loss": round(achieved, 3)}
         if needed > 1.5 * bank.n_orbits:

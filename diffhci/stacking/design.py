@@ -17,7 +17,8 @@ MISSED = 0.004
 """The share of probes that may lose more. Under 1% of all orbits then do, whatever the probes' luck."""
 
 _PILOTS, _PROBES = 2**14, 2**12
-_MAX_PROBED_ROWS = 2**21
+MAX_PROBED_ROWS = 2**23
+_USUAL_THICKNESS, _SAFE_THICKNESS, _MAX_THICKNESS = 3.0, 5.0, 30.0
 _ANGLES = np.array([32, 48, 64, 96, 128, 192, 256, 384, 512, 768, MAX_ANGLES])
 _BALL = np.array([2, 1.57, 1.33, 1.18, 1.07, 0.98])  # what each further dimension multiplies a unit ball's volume by
 _MISMATCHES = (1e-4, 30.0)
@@ -45,6 +46,10 @@ class Designer:
         self._cell = np.ravel_multi_index(tuple((pilots.T * CELLS).T.astype(int)), CELLS)
         metric = sensitivity.metric(space, pilots)
         self._radius = np.sqrt(metric[:, PAN, PAN]) + 1e-9
+        tracks = sensitivity.tracks(space, pilots)
+        self._visible = tracks.signal.any(axis=1)
+        # An edge cuts into a template, as a trial just beyond it loses the whole epoch.
+        self._crowding = (1 + 2.5 * sensitivity.grazing(tracks)) ** 2
         # The node is free within a row, so it is projected out. Tracks stay alike for one e-fold in size at most.
         self._efolds = max(1.0, float(space.width[SIZE]))
         towards = metric[:, :PAN, PAN] / self._radius[:, None]
@@ -53,15 +58,25 @@ class Designer:
         metric[:, :, SIZE] /= self._efolds
         self._stiffness = np.linalg.eigvalsh(metric)[:, ::-1].clip(min=0)
 
-    def design(self, loss: float, n_orbits: int | None = None, max_orbits: float = math.inf) -> Design:
-        """The smallest bank for ``loss``; or the best of ``n_orbits`` or ``max_orbits`` orbits."""
-        mismatch = -math.log1p(-loss)
-        probed = max(mismatch, self._mismatch_for(_MAX_PROBED_ROWS / 10, per_row=True))
-        thickness = self._thickness(probed) * (1.0 if probed == mismatch else 1.2)
+    def design(
+        self,
+        loss: float,
+        n_orbits: int | None = None,
+        max_orbits: float = math.inf,
+        max_probed: float = MAX_PROBED_ROWS,
+    ) -> Design:
+        """The smallest bank for ``loss``; or the best of ``n_orbits`` or ``max_orbits`` orbits.
+
+        A bank of over ``max_probed`` rows is not probed, but gets a thickness that has sufficed in every test.
+        """
+        mismatch, thickness = -math.log1p(-loss), _USUAL_THICKNESS
+        if n_orbits is None:
+            small = _USUAL_THICKNESS * self._volume(mismatch, per_row=True) < max_probed
+            thickness = self._thickness(mismatch) if small else _SAFE_THICKNESS
         needed = thickness * self._volume(mismatch, per_row=False)
         wanted = n_orbits or min(needed, max_orbits)
         if wanted != needed:
-            mismatch = self._mismatch_for(wanted / thickness, per_row=False)
+            mismatch = self._mismatch_for(wanted / thickness)
             thickness = wanted / self._volume(mismatch, per_row=False)
         if thickness * self._volume(mismatch, per_row=True) > MAX_ROWS:
             raise InputError(
@@ -71,9 +86,9 @@ class Designer:
         return Design(self._bank(mismatch, 0, thickness), -math.expm1(-mismatch), round(needed))
 
     def _n_angles(self, mismatch: float) -> int:
-        """Neighbours in a row are nearly one template's width apart, at the radius where most rows lie."""
+        """Neighbours in a row are one template's width apart, at the radius where most rows lie."""
         rows = self._rows_per_template(mismatch) * self._radius
-        wanted = TURN * np.average(self._radius, weights=rows) / (1.5 * math.sqrt(mismatch))
+        wanted = TURN * np.average(self._radius, weights=rows) / (2.1 * math.sqrt(mismatch))
         return int(_ANGLES[abs(np.log(_ANGLES / wanted)).argmin()])
 
     def _rows_per_template(self, mismatch: float) -> np.ndarray:
@@ -83,20 +98,24 @@ class Designer:
     def _rows_by_cell(self, mismatch: float) -> np.ndarray:
         step = min(TURN / self._n_angles(mismatch), float(self._space.width[PAN]))
         rows = self._rows_per_template(mismatch) * np.sqrt(1 + (step * self._radius) ** 2 / mismatch)
-        total, count = (np.bincount(self._cell, values, math.prod(CELLS)) for values in (rows, None))
-        total, count = (
-            ndimage.gaussian_filter(values.reshape(CELLS) * 1.0, 0.5, mode="nearest") for values in (total, count)
-        )
-        return (total / count.clip(min=1e-9)).ravel() / math.prod(CELLS)
+        # A cell's demanding tracks count for more than their share, and so do the few that it lets be seen.
+        total = self._cell_sums(self._visible * (rows * self._crowding) ** 1.5)
+        visible, count = self._cell_sums(self._visible) + 1e-3, self._cell_sums(None) + 1e-3
+        return ((total / visible) ** (1 / 1.5) + 1) * np.sqrt(visible / count) / math.prod(CELLS)
+
+    def _cell_sums(self, values: np.ndarray | None) -> np.ndarray:
+        """Over each cell's pilots and, a little, over its neighbours'."""
+        sums = np.bincount(self._cell, values, math.prod(CELLS)).reshape(CELLS).astype(float)
+        return ndimage.gaussian_filter(sums, 0.5, mode="nearest").ravel()
 
     def _volume(self, mismatch: float, *, per_row: bool) -> float:
         """The size of a bank in which templates would just touch."""
         nodes = 1 if per_row else nodes_in_range(self._space, self._n_angles(mismatch))
         return nodes * float(self._rows_by_cell(mismatch).sum())
 
-    def _mismatch_for(self, volume: float, *, per_row: bool) -> float:
+    def _mismatch_for(self, volume: float) -> float:
         def excess(log_mismatch: float) -> float:
-            return math.log(self._volume(math.exp(log_mismatch), per_row=per_row) / volume)
+            return math.log(self._volume(math.exp(log_mismatch), per_row=False) / volume)
 
         low, high = map(math.log, _MISMATCHES)
         if excess(low) < 0 or excess(high) > 0:
@@ -115,11 +134,11 @@ class Designer:
     def _thickness(self, mismatch: float) -> float:
         """How many times the templates must overlap: the bank grows until it covers the probes."""
         rows, n_angles = self._rows_by_cell(mismatch), self._n_angles(mismatch)
-        probes, inner, outer = self._probes, 0.0, 0.25
+        probes, inner, outer = self._probes, 0.0, 0.1
         while True:
             part = self._between(rows, n_angles, inner, outer)
             probes = uncovered(probes, part, self._sensitivity, mismatch - pixel_mismatch(mismatch))
-            if len(probes.place) <= MISSED * len(self._probes.place) or outer * rows.sum() > 4 * _MAX_PROBED_ROWS:
+            if len(probes.place) <= MISSED * len(self._probes.place) or outer > _MAX_THICKNESS:
                 return outer
             inner, outer = outer, outer * (1.08 if len(probes.place) < 8 * MISSED * _PROBES else 1.3)
 

@@ -80,6 +80,13 @@ class Sensitivity(eqx.Module):
                 parts.append(_observe(self, space, batch))
         return Tracks(*(np.concatenate(field)[: points.shape[1]] for field in zip(*parts, strict=True)))
 
+    def grazing(self, tracks: Tracks) -> np.ndarray:
+        """The share of each track's epochs that lie within half a FWHM of where the data begin or end."""
+        radii_mas = (abs(tracks.place) + np.array([-0.6, 0.6])[:, None, None]) * self.unit_mas
+        rings = (radii_mas / self.ring_mas).astype(int).clip(0, _RINGS - 1)
+        inner, outer = self.information[np.arange(len(self.ring_mas)), rings] > 0
+        return (inner != outer).mean(axis=1)
+
     def metric(self, space: OrbitSpace, points: np.ndarray) -> np.ndarray:
         """``g``, with a mismatch of ``step @ g @ step`` for a small step in the cube; but the node is in radians."""
         whole = space.within(PAN, 0, 1)

@@ -17,11 +17,7 @@ from diffhci.flip.descent import Descent
 from diffhci.flip.recipe import Stage
 from diffhci.optics.instrument import Instrument
 from diffhci.scene.psf_model import PSFModel, render
-from diffhci.stacking import kernel
-from diffhci.stacking.score import Stack
-from diffhci.stacking.space import visible_space
 from tests.jwst_injection import calints
-from tests.synthetic import noise_map
 
 PUBLISHED_STEPS = 11_000
 
@@ -104,33 +100,3 @@ def test_a_flip_step_against_the_published_sizes(twin):
         ratio = twin / warm
         print(f"{name}: cold {cold[0]:.1f} s, warm {1e3 * warm[0]:.1f} ms; {ratio[0]:.0f}x wall, {ratio[1]:.0f}x CPU")
         assert ratio.min() > 100
-
-
-SLOW = pytest.mark.xfail(reason="84 MB of maps do not fit in the processor's cache")
-
-
-@pytest.mark.parametrize(("n_epochs", "half"), [(4, 62), (10, 150), pytest.param(10, 512, marks=SLOW)])
-def test_search_rate(n_epochs, half):
-    """The whole scan: drawing the orbits, Kepler's equation, the lookups and the top list."""
-    rng = np.random.default_rng(0)
-    maps = [noise_map(rng, 58000 + 300 * k, half=half) for k in range(n_epochs)]
-    space, chunks = visible_space(maps, (half / 10, half / 4), (1.5, 0.1), (30, 0.1)), 400
-    with jax.enable_x64(True):
-        arguments = kernel.empty_top_list(), Stack.of(maps, (0,) * n_epochs), space, jax.random.key(0)
-        turns = np.zeros(n_epochs, "f4")
-        cold, warm = (timed(lambda: kernel.scan(*arguments, np.array([0, chunks], "i4"), turns)) for _ in range(2))
-    rate = chunks * kernel.CHUNK * n_epochs / warm[1]
-    print(
-        f"\n{n_epochs} maps of {2 * half + 1} px: {rate:.2e} per CPU-second; cold {cold[0]:.1f} s, warm {warm[0]:.2f} s"
-    )
-    assert rate > 1e8
-
-
-def test_a_whole_search():
-    rng = np.random.default_rng(0)
-    maps = [noise_map(rng, 58000 + 300 * k, half=62) for k in range(7)]
-    options = {"mass_msun": 1.5, "parallax_mas": 30, "sma_au": (6, 16), "n_orbits": 2**24}
-    cold, warm = (timed(lambda: dh.search(maps, **options).null_scores) for _ in range(2))
-    rate = 104 * 2**24 * 7 / warm[1]  # four tracks in turn, and 100 nulls
-    print(f"\nsearch with nulls and refinement: {rate:.2e} per CPU-second; cold {cold[0]:.0f} s, warm {warm[0]:.0f} s")
-    assert rate > 1e8

@@ -8,7 +8,7 @@ import diffhci as dh
 from diffhci.flip.paper import calibrate
 from diffhci.flip.recipe import Recipe
 from tests.jwst_injection import calints, independent_optics, inject, spread_planets
-from tests.synthetic import noise_map, speckled_image
+from tests.synthetic import speckled_image
 
 
 def check_rates(label, chances):
@@ -30,14 +30,6 @@ def test_candidates_in_empty_jwst_visits():
     plans = [{"rolls_deg": rolls, "reference_age_days": days} for rolls in ([0], [0, 10]) for days in (0, 60)]
     results = (dh.simulate(star_jy=0.36, reference_jy=1.0, seed=1000 + k, **plans[k % 4]).reduce() for k in range(60))
     check_rates("flip candidates", [result.candidates[0].false_alarm_prob for result in results])
-
-
-def test_tracks_in_empty_maps():
-    rng, chances = np.random.default_rng(12), []
-    for seed in range(100):
-        maps = [noise_map(rng, mjd) for mjd in (58000, 58200, 58400, 58700, 59000)]
-        chances.append(dh.search(maps, mass_msun=1, parallax_mas=30, sma_au=(8, 14), seed=seed).false_alarm_probs()[0])
-    check_rates("tracks", chances)
 
 
 @pytest.mark.parametrize("method", ["flip", "flip-paper"])

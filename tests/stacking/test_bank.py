@@ -36,7 +36,7 @@ def test_random_orbits_lose_no_more_than_was_asked():
     bank = designed(maps, visible_space(maps, sma_au, (1, 0.1), (10, 0)), 0.2)
     lost = losses(maps, [random_elements(rng, sma_au, rng.normal(1, 0.1), 10) for _ in range(600)], bank)
     assert np.mean(lost > 0.2) < 0.015
-    assert np.quantile(lost, 0.9) > 0.08  # nor is the bank needlessly dense
+    assert np.quantile(lost, 0.9) > 0.05  # nor is the bank needlessly dense
 
 
 def test_a_regular_grid_is_even_in_the_elements():

@@ -52,41 +52,49 @@ def score(name, maps, elements):
     return np.sqrt(total)
 
 
+def in_plane(turns, ecc):
+    """The position in an orbit's plane as a complex number, this many periods after periastron. By Newton's method."""
+    mean = 2 * np.pi * (turns % 1)
+    anomaly = np.full(mean.shape, np.pi)
+    for _ in range(10):
+        anomaly -= (anomaly - ecc * np.sin(anomaly) - mean) / (1 - ecc * np.cos(anomaly))
+    return np.cos(anomaly) - ecc + 1j * np.sqrt(1 - ecc**2) * np.sin(anomaly)
+
+
 def all_tracks(bank, rows, dates):
-    """The first orbit of these rows as ``north + 1j * east``, by Newton's method from the bank's own elements."""
+    """The first orbit of these rows as ``north + 1j * east``, from the bank's own elements."""
     orbit = _orbits(bank.space, rows_of(bank, rows)[0])
     sma, ecc, inc, aop, pan, tau, mass, parallax = (np.array(e, float)[:, None] for e in jax.tree.leaves(orbit))
-    mean = 2 * np.pi * (((np.array(dates) - 58849) / (365.2568983840419 * np.sqrt(sma**3 / mass)) - tau) % 1)
-    anomaly = np.full(mean.shape, np.pi)
-    for _ in range(12):
-        anomaly -= (anomaly - ecc * np.sin(anomaly) - mean) / (1 - ecc * np.cos(anomaly))
-    flat = (np.cos(anomaly) - ecc + 1j * np.sqrt(1 - ecc**2) * np.sin(anomaly)) * np.exp(1j * np.radians(aop))
+    turns = (np.array(dates) - 58849) / (365.2568983840419 * np.sqrt(sma**3 / mass)) - tau
+    flat = in_plane(turns, ecc) * np.exp(1j * np.radians(aop))
     return sma * parallax * (flat.real + 1j * flat.imag * np.cos(np.radians(inc))) * np.exp(1j * np.radians(pan))
 
 
-def losses(maps, orbits, bank):
+def losses(maps, orbits, bank, enough=0.0):
     """The share of its S/N that each orbit which is ever seen loses at the bank's best orbit, with equal errors.
 
-    Of each block of rows, the 40 that could come nearest are tried at their nearest node.
+    Of each block of rows, those that could come nearest are tried at their nearest node. An orbit is not
+    tried further once it loses less than ``enough``.
     """
     dates, (inner, outer) = [m.epoch_mjd for m in maps], maps[0].seen_range_mas()
-    true = np.array([[complex(*kepler_offset(elements, mjd)[::-1]) for mjd in dates] for elements in orbits])
-    true = true[((abs(true) > inner) & (abs(true) < outer)).any(axis=1)]
-    seen, kept = ((abs(true) > inner) & (abs(true) < outer)) * 1.0, np.zeros(len(true))
-    step, width = 2 * np.pi / bank.n_angles, maps[0].fwhm_mas / 2.3548
+    tracks = np.array([[complex(*kepler_offset(elements, mjd)[::-1]) for mjd in dates] for elements in orbits])
+    tracks = tracks[((abs(tracks) > inner) & (abs(tracks) < outer)).any(axis=1)]
+    step, width, lost = 2 * np.pi / bank.n_angles, maps[0].fwhm_mas / 2.3548, np.ones(len(tracks))
     order = np.random.default_rng(0).permutation(int(bank.n_rows))
     for rows in np.array_split(order, 1 + len(order) // 4096):
-        trials, allowed = all_tracks(bank, rows, dates), rows_of(bank, rows)[1]
+        left = lost > enough
+        true, trials, allowed = tracks[left], all_tracks(bank, rows, dates), rows_of(bank, rows)[1]
+        seen = ((abs(true) > inner) & (abs(true) < outer)) * 1.0
         cross = (seen * true) @ trials.conj().T
         count = min(40 if bank.space.width[-1] > 6 else len(rows), len(rows))
         near = np.argpartition(seen @ (abs(trials) ** 2).T - 2 * abs(cross), count - 1, axis=1)[:, :count]
         node = np.round(np.angle(np.take_along_axis(cross, near, 1)) / step) % bank.n_angles
-        node = np.where(node < allowed[near], node, 0)
-        tried = trials[near] * np.exp(1j * step * node)[..., None]
+        tried = trials[near] * np.exp(1j * step * np.where(node < allowed[near], node, 0))[..., None]
         counted = (abs(tried) > inner) & (abs(tried) < outer)
         signal = np.sum(seen[:, None] * counted * np.exp(-(abs(tried - true[:, None]) ** 2) / (4 * width**2)), axis=2)
-        kept = np.maximum(kept, np.max(signal / np.sqrt(counted.sum(axis=2).clip(min=1)), axis=1))
-    return 1 - kept / np.sqrt(seen.sum(axis=1))
+        kept = signal / np.sqrt(counted.sum(axis=2).clip(min=1) * seen.sum(axis=1)[:, None])
+        lost[left] = np.minimum(lost[left], 1 - kept.max(axis=1))
+    return lost
 
 
 _orbits = jax.jit(OrbitSpace.orbit)
