@@ -74,7 +74,7 @@ class SkySurface(eqx.Module):
 
     @classmethod
     def stack(cls, surfaces: Iterable[Self], grids: Sequence[SkyGrid]) -> Self:
-        """The surfaces of these grids along one leading axis, for ``jax.vmap``. Each is held only while it is copied."""
+        """The surfaces of these grids along a leading axis, for ``jax.vmap``. They are taken one at a time."""
         shape = np.max([grid.shape for grid in grids], axis=0) + 2 * _BORDER
         for k, surface in enumerate(surfaces):
             if not k:

@@ -54,6 +54,7 @@ def _checked(column: Any, key: str, name: Any) -> np.ndarray:
 
 
 def _file_columns(path: Path) -> dict[str, Any]:
+    columns: dict[str, Any]
     if path.suffix.lower() == ".nc":
         try:
             with xarray.open_dataset(existing_file(path), group="posterior") as posterior:

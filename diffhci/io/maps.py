@@ -126,12 +126,10 @@ def _read_maps(path: PathLike, *, several: bool) -> list[LikelihoodMap]:
     errors = (header_number(header, key, path, 0.0) for key in ("STARERR", "NORTHERR", "SCALEERR"))
     shared = read_sky_header(header, planes["flux"].shape[1:], path)
     shared |= {"fwhm_mas": header_number(header, "FWHM", path), "response": response, "alignment": Alignment(*errors)}
-    count = len(planes["flux"])
-    bands = [shared.pop("band")] if count == 1 else [f"{shared['band']}[{k + 1}]" for k in range(count)]
-    maps = [
-        LikelihoodMap(**shared | {name: plane[k] for name, plane in planes.items()} | {"band": band})
-        for k, band in enumerate(bands)
-    ]
+    count, label = len(planes["flux"]), shared.pop("band")
+    bands = [label] if count == 1 else [f"{label}[{k + 1}]" for k in range(count)]
+    own: list[dict[str, Any]] = [{name: plane[k] for name, plane in planes.items()} for k in range(count)]
+    maps = [LikelihoodMap(band=band, **shared, **fields) for band, fields in zip(bands, own, strict=True)]
     if not any(m.seen.any() for m in maps):
         raise InputError(f"{path} has no pixel with a finite FLUX and a positive SIGMA.")
     if not shared["fwhm_mas"] >= shared["grid"].pixel_scale_mas:

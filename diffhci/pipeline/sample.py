@@ -62,11 +62,11 @@ def search_space(maps: Sequence[LikelihoodMap], priors: Mapping[str, Any]) -> Or
     fixed = {
         name: np.array([priors[name]], float) for name in ELEMENTS[1:6] if isinstance(priors.get(name), int | float)
     }
-    star = [
+    mass, parallax = [
         (values(name).mean(), min(values(name).std(), values(name).mean() / 3))
         for name in ("mtot_msun", "parallax_mas")
     ]
-    return narrowed(visible_space(maps, (max(sma_au.min(), 1e-6), sma_au.max()), *star), fixed)
+    return narrowed(visible_space(maps, (max(sma_au.min(), 1e-6), sma_au.max()), mass, parallax), fixed)
 
 
 def starting_track(

@@ -78,7 +78,7 @@ def _regular_grid(space: OrbitSpace, grid: Any) -> RegularGrid:
         raise InputError(f"The grid has {mass} masses, but neither the mass nor the parallax has an error.")
     if pan > MAX_ANGLES or sma * ecc * inc * aop * tau * mass > MAX_ROWS:
         raise InputError(f"A grid has at most {MAX_ANGLES} values of pan_deg, and {MAX_ROWS:,} orbits for each.")
-    return RegularGrid(space, (sma, ecc, inc, aop, tau, mass), pan)
+    return RegularGrid(space, pan, (sma, ecc, inc, aop, tau, mass))
 
 
 def _in_words(seconds: float) -> str:

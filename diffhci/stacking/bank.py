@@ -27,8 +27,8 @@ _CORNERS = np.indices(CELLS, np.float32).reshape(7, -1)
 
 
 class AbstractBank(eqx.Module):
-    space: eqx.AbstractVar[OrbitSpace]
-    n_angles: eqx.AbstractVar[int]
+    space: OrbitSpace
+    n_angles: int = eqx.field(static=True)
 
     @property
     @abc.abstractmethod
@@ -69,11 +69,9 @@ class MetricBank(AbstractBank):
         skipped: How many of each cell's first points are left out, so that a bank can be grown in parts.
     """
 
-    space: OrbitSpace
     ends: Int[np.ndarray, " cell"]
     skipped: Int[np.ndarray, " cell"]
     shifts: Int[np.ndarray, "7 cell"]
-    n_angles: int = eqx.field(static=True)
 
     @property
     def n_rows(self) -> int:
@@ -93,9 +91,7 @@ class MetricBank(AbstractBank):
 class RegularGrid(AbstractBank):
     """Evenly spaced elements, as in published searches. ``counts`` are for the cube's first six coordinates."""
 
-    space: OrbitSpace
     counts: tuple[int, ...] = eqx.field(static=True)
-    n_angles: int = eqx.field(static=True)
 
     @property
     def n_rows(self) -> int:

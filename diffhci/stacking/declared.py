@@ -65,8 +65,8 @@ def _with_phases(space: OrbitSpace, tau: np.ndarray, periods: np.ndarray | None,
             options.append((_arc(anomaly), days, 0.0))
             if aop is not None:
                 options.append((_arc(anomaly + aop), days, 1.0))
-    arc, days, mean_longitude = min(options, key=lambda option: option[0][1] - option[0][0])
-    return dataclasses.replace(space.anchored_at(float(days)).within(PHASE, *arc), mean_longitude=mean_longitude)
+    arc, anchor_days, mean_longitude = min(options, key=lambda option: option[0][1] - option[0][0])
+    return dataclasses.replace(space.anchored_at(float(anchor_days)).within(PHASE, *arc), mean_longitude=mean_longitude)
 
 
 def _range(values: np.ndarray) -> tuple[float, float]:

@@ -129,7 +129,7 @@ class Designer:
         """The rows that a bank of thickness ``outer`` has beyond one of thickness ``inner``."""
         skipped, counts = (np.floor(rows * thickness + self._dither).astype(np.int32) for thickness in (inner, outer))
         counts[rows.argmax()] += not counts.any()
-        return MetricBank(self._space, np.cumsum(counts - skipped, dtype=np.int32), skipped, self._shifts, n_angles)
+        return MetricBank(self._space, n_angles, np.cumsum(counts - skipped, dtype=np.int32), skipped, self._shifts)
 
     def _thickness(self, mismatch: float) -> float:
         """How many times the templates must overlap: the bank grows until it covers the probes."""

@@ -63,7 +63,7 @@ def without_extended_light(maps: Sequence[LikelihoodMap], source: Photometry) ->
         return counts[1:].max() * (sky.grid.pixel_scale_mas / sky.fwhm_mas) ** 2
 
     if np.sum(resample(rest, sky.grid.pixel(places_mas), order=1)) <= threshold * len(places_mas):
-        # In square FWHMs. A second point source as bright as the first covers 2.4; and no PSF is that bright so far out.
+        # In square FWHMs. A second point source as bright as the first covers 2.4, and no PSF is so bright so far out.
         if largest_area(0.35, beyond=0) < 3 and largest_area(0.15, beyond=4) < 1.5:
             return None
         moving = measure(differential_maps(maps, source), source.groups, source.offsets_mas, source.brightness)
@@ -89,7 +89,7 @@ def _without_fixed_light(sky: CommonSky, groups: Sequence[int], region: np.ndarr
 
 def _mean_snr(snr: np.ndarray) -> float:
     """Of the maps together, with equal weights."""
-    return float(np.nansum(snr) / math.sqrt(max(np.isfinite(snr).sum(), 1)))
+    return float(np.nansum(snr) / math.sqrt(np.count_nonzero(np.isfinite(snr)) or 1))
 
 
 def _stationary_snr(sky: CommonSky, maps: Sequence[LikelihoodMap]) -> np.ndarray:

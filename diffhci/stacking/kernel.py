@@ -43,7 +43,7 @@ class Plan(NamedTuple):
 
 
 class _Chunk(NamedTuple):
-    index: Int[Array, " row"]
+    rows: Int[Array, " row"]
     allowed: Int[Array, " row"]
     rings: tuple[Array, Array, Array]
     pa_turns: Float[Array, "epoch row"]
@@ -117,7 +117,7 @@ def _search_chunk(
 ) -> tuple[TopLists, Array]:
     """The new top list, and how many rows were scored exactly."""
     if not plan.prune or tables.pooled is None:
-        return _merged(top, _marks(tables, chunk, turns, plan), chunk.index), jnp.int32(plan.chunk)
+        return _merged(top, _marks(tables, chunk, turns, plan), chunk.rows), jnp.int32(plan.chunk)
 
     survives = _bounds(tables, tables.pooled, chunk, turns) > jnp.maximum(top.marks[-1], floor)
     place = jnp.cumsum(survives, dtype=jnp.int32)
@@ -128,7 +128,7 @@ def _search_chunk(
         which = jax.lax.dynamic_slice_in_dim(survivors, k * batch, batch)
         few = barrier(jax.tree.map(lambda field: field.at[..., which].get(mode="promise_in_bounds"), chunk))
         marks = jnp.where(k * batch + rows[:batch] < place[-1], _marks(tables, few, turns, plan), -1)
-        return _merged(top, marks, few.index)
+        return _merged(top, marks, few.rows)
 
     return jax.lax.fori_loop(0, (place[-1] + batch - 1) // batch, score_batch, top), place[-1]
 

@@ -52,7 +52,7 @@ class Sensitivity(eqx.Module):
         fwhm_mas, ring_mas, information = np.zeros(len(dates)), np.zeros(len(dates)), np.zeros((len(dates), _RINGS))
         units = flux_units(maps, groups)
         for epoch in range(len(dates)):
-            members = np.flatnonzero(epochs == epoch)
+            members = np.flatnonzero(epochs == epoch).tolist()
             fwhm_mas[epoch] = min(maps[k].fwhm_mas for k in members)
             radius_mas = max(maps[k].seen_range_mas()[1] for k in members)
             ring_mas[epoch] = max(radius_mas / (_RINGS - 2), *(maps[k].grid.pixel_scale_mas for k in members))

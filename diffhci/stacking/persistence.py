@@ -110,7 +110,7 @@ def _correlations_by_zone(samples: Samples, members: Sequence[int]) -> tuple[lis
 
 
 def _whitening_change(snr: np.ndarray, zone: np.ndarray, correlations: Sequence[np.ndarray]) -> np.ndarray:
-    """What turns ``snr[map, y, x]`` into its product with the inverse root of the correlation of the maps seen there."""
+    """What to add to ``snr[map, y, x]`` to multiply it by the inverse root of the seen maps' correlation."""
     flat, zone = snr.reshape(len(snr), -1), zone.ravel()
     seen, kind = np.isfinite(flat), zone.astype(np.int64)
     for row in seen:
@@ -120,11 +120,11 @@ def _whitening_change(snr: np.ndarray, zone: np.ndarray, correlations: Sequence[
         present = np.flatnonzero(seen[:, pixels[0]])
         correlation = correlations[zone[pixels[0]]]
         block = np.ix_(present, pixels)
-        change[block] = (inverse_root(correlation[present][:, present]) - np.eye(len(present))) @ flat[block]
+        change[block] = (_inverse_root(correlation[present][:, present]) - np.eye(len(present))) @ flat[block]
     return change.reshape(snr.shape)
 
 
-def inverse_root(correlation: np.ndarray) -> np.ndarray:
+def _inverse_root(correlation: np.ndarray) -> np.ndarray:
     """The symmetric one, which keeps each map most like itself. No direction is amplified more than 2.6 times."""
     values, vectors = np.linalg.eigh(correlation)
     return vectors / np.sqrt(values.clip(min=_LEAST_EIGENVALUE)) @ vectors.T

@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 from diffhci.core.likelihood_map import LikelihoodMap
 from diffhci.stacking.bank import AbstractBank
-from diffhci.stacking.kernel import TURNS, TopLists
+from diffhci.stacking.kernel import TOP, TURNS, TopLists
 from diffhci.stacking.mismatch import Sensitivity, Tracks, rows_of
 from diffhci.stacking.polar import Tables
 from diffhci.stacking.refine import refine
@@ -92,14 +92,15 @@ class Searcher:
 
     def _starts(self, lists: TopLists) -> list[np.ndarray]:
         """The best survivor of each cluster on the sky; then, if places are left, the next best."""
-        used = np.where(lists.marks < 0, 0, np.arange(lists.marks.shape[1]))
+        used = np.where(lists.marks < 0, 0, np.arange(TOP))
         rows, nodes = (np.take_along_axis(field, used, axis=1).ravel() for field in (lists.rows, lists.nodes()))
         points = rows_of(self.bank, rows)[0].astype(float)
         points[PAN] += nodes * self.bank.node_step
         tracks, starts = self.sensitivity.tracks(self.space, points), []
-        for one in np.arange(len(rows)).reshape(used.shape):
-            repeated = np.tril(_alike(tracks.pick(one)) > _SAME_PEAK, -1).any(axis=1)
-            starts.append(points.T[one[np.argsort(repeated, kind="stable")[:_REFINED]]])
+        for first in range(0, len(rows), TOP):
+            alike = _alike(tracks.pick(slice(first, first + TOP))) > _SAME_PEAK
+            order = np.tril(alike, -1).any(axis=1).argsort(kind="stable")
+            starts.append(points.T[first + order[:_REFINED]])
         return starts
 
 

@@ -10,8 +10,11 @@ from jaxtyping import Array, Float, Int
 
 from diffhci.core.likelihood_map import LikelihoodMap
 from diffhci.core.spline import SkySurface
+from diffhci.core.tails import GAUSSIAN_DOF, significance
 from diffhci.stacking.epochs import epoch_dates, flux_units
 from diffhci.stacking.score import Score
+
+_FAINT_SNR = 3.0
 
 
 class Stack(eqx.Module):
@@ -50,4 +53,7 @@ class Stack(eqx.Module):
 def _surface(likelihood: LikelihoodMap, snr: np.ndarray, unit: float) -> SkySurface:
     seen = likelihood.seen
     log_sigma = np.log(np.where(seen, likelihood.sigma / unit, 1))
+    if likelihood.dof is not None:  # as a Gaussian deviate, a faint planet's S/N is lower, and so is its weight
+        dofs = np.geomspace(1, GAUSSIAN_DOF, 200)
+        log_sigma += np.interp(likelihood.degrees_of_freedom, dofs, np.log(_FAINT_SNR / significance(_FAINT_SNR, dofs)))
     return jax.tree.map(np.float32, SkySurface.through([snr, log_sigma], seen, likelihood.grid))

@@ -78,7 +78,7 @@ def tuned_grid(coverage, missed, counts):
         shares = np.array([coverage.missed(trial) for trial in trials])
         gains = np.log((share + 1e-3) / (shares + 1e-3)) / np.log([math.prod(t) / math.prod(counts) for t in trials])
         counts, share = trials[gains.argmax()], shares[gains.argmax()]
-    for axis in [*axes, *axes]:
-        if coverage.missed(trial := changed(counts, axis, 0.85)) <= missed:
+    for axis in np.argsort(counts)[::-1]:
+        while counts[axis] > 1 and coverage.missed(trial := changed(counts, axis, 0.85)) <= missed:
             counts = trial
     return counts

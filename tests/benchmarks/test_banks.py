@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import numpy as np
 import pytest
 
@@ -17,7 +18,7 @@ from tests.stacking.twin import losses
 
 # Days, the maps' radius in pixels of a quarter FWHM, semi-major axes, mass, parallax, and a grid too coarse for it.
 CASES = {
-    "short arc": (np.linspace(0, 1800, 10), 96, (10, 100), (1.6, 0.1), 9.3, (6, 3, 6, 2, 16, 3, 1)),
+    "short arc": (np.linspace(0, 1800, 10), 96, (10, 100), (1.6, 0.1), 9.3, (18, 4, 10, 2, 16, 3, 1)),
     "five epochs": ([0, 500, 1100, 1600, 2200], 40, (5, 14), (1, 0), 30, (6, 6, 6, 2, 16, 6, 1)),
     "demo": ([0, 250, 500, 800, 1050, 1300, 1600], 66, (3, 30), (0.9, 0.04), 48, (21, 8, 12, 5, 24, 14, 1)),
     "K-Stacker 2018": (np.linspace(0, 1100, 10), 80, (0.9, 7.5), (1, 0), 100, (48, 12, 18, 12, 36, 21, 1)),
@@ -65,14 +66,17 @@ def test_against_the_best_regular_grid(name):
     maps, orbits, (sma_au, mass, parallax), start = case(name, 600)
     grid = tuned_grid(GridCoverage(maps, orbits, sma_au, mass, parallax, before_sampling(0.2)), 0.005, start)
     options, found = {"sma_au": sma_au, "mass_msun": mass, "parallax_mas": parallax}, []
-    seconds = [
-        timed(lambda extra=extra: found.append(dh.search(maps, **options, **extra)))[1]
-        for extra in ({}, {"grid": grid})
-    ]
-    ours, theirs = (result.record.settings["n_orbits"] for result in found)
+    jax.clear_caches()
+
+    def seconds(**bank):
+        return timed(lambda: found.append(dh.search(maps, **options, **bank)))[1]
+
+    cold, _ = seconds(), dh.search(maps, **options, grid=grid, nulls=0)
+    warm = seconds(), seconds(grid=grid)
+    ours, theirs = (result.record.settings["n_orbits"] for result in found[1:])
     print(
         f"\n{name}: {ours:.2e} orbits against {theirs:.2e} in the grid {grid}, {theirs / ours:.1f}x; "
-        f"with 100 nulls, {seconds[0]:.0f} CPU-s against {seconds[1]:.0f}"
+        f"with 100 nulls, {warm[0]:.1f} CPU-s against {warm[1]:.1f}, and {cold:.0f} cold"
     )
     assert theirs > 10 * ours
-    assert seconds[0] < seconds[1]
+    assert warm[0] < warm[1]

@@ -40,7 +40,7 @@ def test_random_orbits_lose_no_more_than_was_asked():
 
 
 def test_a_regular_grid_is_even_in_the_elements():
-    bank = RegularGrid(visible_space(sequence(0), (6, 14), (1, 0), (30, 0)), (4, 2, 3, 1, 1, 1), 5)
+    bank = RegularGrid(visible_space(sequence(0), (6, 14), (1, 0), (30, 0)), 5, (4, 2, 3, 1, 1, 1))
     elements = elements_of(bank, np.repeat(np.arange(24), 5), np.tile(np.arange(5), 24)).round(2)
     assert [np.unique(elements[:, k]).tolist() for k in (0, 1, 2, 4)] == [
         [7, 9, 11, 13],

@@ -38,7 +38,7 @@ def mixed_maps():
 def prepared(maps, name, counts, n_angles, *, pooled=False, mismatch=0.2):
     space = visible_space(maps, (5, 14), (1.0, 0.1), (30.0, 1.0), lambert if name == "reflected" else None)
     stack = Stack.of(maps, [m.snr for m in maps], Score.named(name, maps))
-    return Tables.of(stack, n_angles, space.reach_mas, mismatch, pooled=pooled), RegularGrid(space, counts, n_angles)
+    return Tables.of(stack, n_angles, space.reach_mas, mismatch, pooled=pooled), RegularGrid(space, n_angles, counts)
 
 
 def elements_of(bank, rows, nodes):
