@@ -116,7 +116,7 @@ def _search_options(parser: argparse.ArgumentParser) -> None:
     bank = parser.add_argument_group("the trial orbits")
     bank.add_argument("--loss", type=float, metavar="X", help="share of S/N that the nearest one may lose (0.2)")
     bank.add_argument("--prior", metavar="FILE", help="draws of elements from outside data, to narrow the search")
-    bank.add_argument("--n-orbits", type=int, metavar="N", help="their number, in place of --loss")
+    bank.add_argument("--n-orbits", type=float, metavar="N", help="their number, in place of --loss")
     bank.add_argument(
         "--grid", type=int, nargs="+", metavar="N", help="a regular grid: values of sma, ecc, inc, aop, pan, tau [mass]"
     )

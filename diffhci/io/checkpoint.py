@@ -41,7 +41,7 @@ def _read(path: PathLike) -> dict[str, tuple[int, TopLists]]:
             version = int(arrays["search_checkpoint_version"])
             keys = [name.removesuffix(".done") for name in arrays if name.endswith(".done")]
             states = {k: (int(arrays[f"{k}.done"]), TopLists(arrays[f"{k}.marks"], arrays[f"{k}.rows"])) for k in keys}
-    except (ValueError, KeyError, EOFError, TypeError, zipfile.BadZipFile) as error:
+    except (ValueError, KeyError, EOFError, TypeError, IsADirectoryError, zipfile.BadZipFile) as error:
         raise InputError(f"{path} is not a whole checkpoint of a search. Remove it, or name another file.") from error
     check_format_version(version, path)
     return states

@@ -5,16 +5,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from astropy import units
 
 from diffhci.core.errors import InputError
 from diffhci.core.likelihood_map import SAME_DATE_DAYS, LikelihoodMap
 from diffhci.core.limits import AbstractLimits
 from diffhci.io.star import Star
 
+_UNITS = {"_mas": "mas", "_au": "au", "_msun": "solMass", "_deg": "deg", "_mas_yr": "mas / yr"}
+
 
 def numbers(value: Any, name: str, counts: Sequence[int], form: str) -> list[float]:
+    """A value with an astropy unit is converted to the one that ends its name."""
+    unit = next((unit for ending, unit in _UNITS.items() if name.endswith(ending)), None)
     try:
-        values = np.ravel(np.asarray(value, float))
+        values = np.ravel(np.asarray(value, float) if unit is None else units.Quantity(value, unit).value)
     except (TypeError, ValueError):
         values = np.zeros(0)
     if values.size not in counts or not np.isfinite(values).all():

@@ -53,7 +53,7 @@ def search(
     nulls: int = 100,
     injections: int = 0,
     loss: float | None = None,
-    n_orbits: int | None = None,
+    n_orbits: float | None = None,
     grid: Sequence[int] | None = None,
     prior: Any = None,
     north_deg: Any = None,
@@ -88,6 +88,7 @@ def search(
     """
     check_destination(out, overwrite=overwrite)
     _check_counts(seed, nulls, injections)
+    n_orbits = int(n_orbits) if isinstance(n_orbits, float) and n_orbits.is_integer() else n_orbits
     _check_bank(loss, n_orbits, grid)
     _check_score(score, template, flux_scatter, phase_function)
     star = mean_and_sigma(mass_msun, "mass_msun"), mean_and_sigma(parallax_mas, "parallax_mas")
@@ -100,7 +101,9 @@ def search(
         raise InputError("A phase curve needs two or more epochs with one band and one unit.")
     space = visible_space(maps, value_range(sma_au, "sma_au"), *star, phases)
     if prior is not None:
-        space = narrowed(space, read_draws(prior))
+        draws = read_draws(prior)
+        _check_mass(draws.get("mtot_msun"), *star[0])
+        space = narrowed(space, draws)
     drifts_mas = {"stationary": np.zeros((len(space.days), 2))}
     if radec_deg is not None or proper_motion_mas_yr is not None:
         dates = epoch_dates(maps)[0]
@@ -123,6 +126,9 @@ def search(
             findings = find_tracks(searcher, maps, drifts_mas, nulls, seed)
     record.diagnostics |= {"null_scores": findings.null_scores.round(3), "noise_tails": vars(findings.tails)}
     record.diagnostics["correlation_between_epochs"] = round(findings.persistence, 3)
+    for m, scale in zip(maps, findings.scales, strict=True):
+        if scale != 1:
+            record.warn(f"The S/N of {m.name} {m.band} has a scatter of {scale:.2f}, not 1. Scores allow for that.")
     result = Search(maps, findings, searcher, record)
     if injections:
         with record.timed("injections"):
@@ -135,7 +141,7 @@ def search(
 
 
 def _check_counts(seed: int, nulls: int, injections: int) -> None:
-    check_count(0, seed=seed, nulls=nulls, injections=injections)
+    check_count(0, seed=seed, nulls=str(nulls) if nulls is None else nulls, injections=injections)
     if 0 < nulls < _MIN_NULLS:
         raise InputError(
             f"{nulls} null searches are too few for a false-alarm probability. Use 0, or {_MIN_NULLS} or more."
@@ -144,7 +150,7 @@ def _check_counts(seed: int, nulls: int, injections: int) -> None:
         raise InputError("Injections need a threshold from null searches, so nulls cannot be 0.")
 
 
-def _check_bank(loss: float | None, n_orbits: int | None, grid: Any) -> None:
+def _check_bank(loss: float | None, n_orbits: float | None, grid: Any) -> None:
     check_count(1, n_orbits=n_orbits)
     check_positive(loss=loss)
     if sum(value is not None for value in (loss, n_orbits, grid)) > 1:
@@ -165,8 +171,15 @@ def _check_score(score: str, template: Any, flux_scatter: float | None, phase_fu
     ):
         if value is not None and score != owner:
             raise InputError(f"{name} belongs to the {owner} score, but the score is {score}.")
-    if phase_function is not None and not callable(phase_function):
-        raise InputError(f"phase_function is {phase_function!r}, but must be a function of the phase angle.")
+    try:
+        jax.eval_shape(phase_function or lambert, np.ones(2))
+    except TypeError as error:
+        raise InputError("phase_function must be a function of the phase angle, written with jax.numpy.") from error
+
+
+def _check_mass(draws: np.ndarray | None, mean: float, sigma: float) -> None:
+    if draws is not None and abs(draws.mean() - mean) > 3 * np.hypot(sigma, draws.std()) + 0.03 * mean:
+        raise InputError(f"The prior's draws have a total mass of {draws.mean():.3g}, but mass_msun is {mean:g}.")
 
 
 def _maps_to_score(sources: Sequence[Any], north_deg: Any, template: Any) -> list[LikelihoodMap]:

@@ -7,20 +7,20 @@ import numpy as np
 
 from diffhci.core.errors import InputError
 from diffhci.core.likelihood_map import LikelihoodMap
-from diffhci.stacking.epochs import CommonSky, epoch_dates
-from diffhci.stacking.persistence import Samples
+from diffhci.stacking.epochs import CommonSky, visits
+from diffhci.stacking.samples import Samples
 
 _SHRINKAGE = 0.1
 
 
 def template_maps(maps: Sequence[LikelihoodMap], template: Mapping[str, float]) -> list[LikelihoodMap]:
-    """One map for each date, of the flux in the band in which the template is brightest."""
+    """One map for each visit, of the flux in the band in which the template is brightest."""
     if len({m.unit.strip() for m in maps}) > 1:
         found = "; ".join(sorted({f"{m.band!r} is in {m.unit!r}" for m in maps}))
         raise InputError(f"A spectral template needs one flux unit in all channels, but {found}.")
     brightest = max(template, key=template.__getitem__)
     maps = [m for m in maps if template[m.band] > 0]
-    epochs = epoch_dates(maps)[1]
+    epochs = visits(maps) if maps else np.zeros(0)
     by_epoch = ([maps[k] for k in np.flatnonzero(epochs == epoch)] for epoch in dict.fromkeys(epochs))
     return [
         dataclasses.replace(_combined(these, [template[m.band] / template[brightest] for m in these]), band=brightest)
@@ -53,7 +53,7 @@ def _combined(channels: Sequence[LikelihoodMap], template: Sequence[float]) -> L
         sigma.reshape(sky.grid.shape),
         sky.grid,
         float(np.average([m.fwhm_mas for m in channels], weights=(signal**2).sum(axis=1))),
-        first.epoch_mjd,
+        float(np.mean([m.epoch_mjd for m in channels])),
         unit=first.unit,
         alignment=first.alignment,
         throughput_corrected=all(m.throughput_corrected for m in channels),

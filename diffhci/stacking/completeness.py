@@ -11,10 +11,9 @@ from diffhci.core.likelihood_map import LikelihoodMap
 from diffhci.orbits.orbit import Orbit
 from diffhci.stacking.design import visible_points
 from diffhci.stacking.epochs import epoch_dates, flux_units
-from diffhci.stacking.findings import Noise
+from diffhci.stacking.findings import best_track
 from diffhci.stacking.searcher import Searcher
 from diffhci.stacking.space import OrbitSpace
-from diffhci.stacking.stack import Stack
 from diffhci.stacking.tracks import Photometry, measure
 
 
@@ -43,7 +42,7 @@ def injections(
         total = float(np.linalg.norm(per_flux))
         flux = size / total if as_snr else size
         added = [m.without(at, -flux * w) for m, at, w in zip(maps, planet.offsets_mas, planet.brightness, strict=True)]
-        best = next(searcher.tracks(added, Stack.of(added, Noise.of(added, added).tamed().snr, searcher.score)))
+        best = best_track(searcher, added)
         near = np.linalg.norm(best.offsets_mas - planet.offsets_mas, axis=1) < [m.fwhm_mas for m in maps]
         matched = float(per_flux**2 @ near) > total**2 / 2
         yield Injection(jax.tree.map(float, orbit), flux, flux * total, best.score, matched)

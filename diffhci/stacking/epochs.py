@@ -1,4 +1,4 @@
-"""How maps relate to each other: which share a date, which share a unit, and one grid for them all."""
+"""How maps relate to each other: which share a date or a visit, which share a unit, and one grid for them all."""
 
 from collections.abc import Iterable, Sequence
 
@@ -8,6 +8,8 @@ from diffhci.core.likelihood_map import SAME_DATE_DAYS, LikelihoodMap
 from diffhci.core.sky import SkyGrid
 from diffhci.core.spline import resample
 
+_VISIT_DAYS = 0.5
+
 
 def epoch_dates(maps: Sequence[LikelihoodMap]) -> tuple[np.ndarray, np.ndarray]:
     """The distinct dates in order, and each map's place among them. Maps of one date are its channels."""
@@ -15,6 +17,14 @@ def epoch_dates(maps: Sequence[LikelihoodMap]) -> tuple[np.ndarray, np.ndarray]:
     ordered = np.sort(dates)
     distinct = ordered[np.diff(ordered, prepend=-np.inf) >= SAME_DATE_DAYS]
     return distinct, np.searchsorted(distinct, dates, side="right") - 1
+
+
+def visits(maps: Sequence[LikelihoodMap]) -> np.ndarray:
+    """For each map, the number of its visit: half a day from its first date. If there is only one, each date is one."""
+    (dates, epochs), starts = epoch_dates(maps), [-np.inf]
+    for date in dates:
+        starts += [date] * bool(date - starts[-1] > _VISIT_DAYS)
+    return (np.searchsorted(starts[1:], dates, side="right") - 1)[epochs] if len(starts) > 2 else epochs
 
 
 def typical_sigma(likelihood: LikelihoodMap) -> float:

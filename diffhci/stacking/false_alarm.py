@@ -33,6 +33,7 @@ class NullLaw:
     def __call__(self, score: float) -> FalseAlarm:
         level, ranks = score**2 / 2, np.arange(self._count, 0, -1)
         rank = float(np.interp(max(level, 0), [0, *self._levels[::-1]], [self._count + 0.99, *ranks]))
+        rank = max(rank, float(np.sum(self._levels >= level)))  # a tie counts against the score
         beyond = max(level - self._start, 0) / self._excess
         rank = self._in_tail + 1.0 if beyond else rank
         prob = rank / (self._count + 1) * (1 + beyond) ** -self._in_tail

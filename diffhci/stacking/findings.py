@@ -5,70 +5,25 @@ the noise. All that is left is then searched with its outliers tamed, exactly as
 """
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Self
 
 import numpy as np
 
 from diffhci.core.likelihood_map import LikelihoodMap
 from diffhci.detection.false_alarm import DETECTED_BELOW
 from diffhci.stacking.differential import without_extended_light
-from diffhci.stacking.epochs import epoch_dates
 from diffhci.stacking.false_alarm import FalseAlarm, NullLaw
+from diffhci.stacking.noise import Noise
 from diffhci.stacking.outliers import Tails
-from diffhci.stacking.persistence import Samples, decorrelated
 from diffhci.stacking.rivals import best_rival
 from diffhci.stacking.searcher import Searcher
 from diffhci.stacking.stack import Stack
 from diffhci.stacking.tracks import Photometry, Track, measure, subtract_source
+from diffhci.stacking.turns import null_turns_deg
 
 _LISTED, _MAX_LISTED = 4, 10
 _WORTH_CHECKING = 0.1
-
-
-@dataclasses.dataclass(frozen=True)
-class Noise:
-    """Maps, and what they show of their noise.
-
-    Attributes:
-        snr: Of each map, Gaussian by its own account and independent between epochs.
-        persistence: The highest correlation between epochs that was taken out.
-        redundancy: The most by which channels that are correlated can multiply a squared score.
-    """
-
-    maps: Sequence[LikelihoodMap]
-    snr: list[np.ndarray]
-    persistence: float
-    redundancy: float
-    samples: Samples
-
-    @classmethod
-    def of(cls, maps: Sequence[LikelihoodMap], given: Sequence[LikelihoodMap]) -> Self:
-        """``given`` are the maps before anything was subtracted. Where that raised the errors, noise is not sampled."""
-        snr, persistence = decorrelated(maps)
-        intact = [
-            z if m is g else np.where(m.sigma < 1.1 * g.sigma, z, np.nan)
-            for m, g, z in zip(maps, given, snr, strict=True)
-        ]
-        samples, epochs = Samples(maps, intact), epoch_dates(maps)[1]
-        channels = (np.flatnonzero(epochs == epoch).tolist() for epoch in np.unique(epochs))
-        redundancy = max(np.linalg.eigvalsh(samples.correlation(members)[0])[-1] for members in channels)
-        return cls(maps, snr, persistence, float(redundancy), samples)
-
-    @functools.cached_property
-    def tails(self) -> Tails:
-        return Tails.fit(self.samples.but_for_brightest())
-
-    def tamed(self) -> Self:
-        """The same object, if that changes nothing."""
-        snr = [self.tails.tamed(plane) for plane in self.snr]
-        same = all(np.array_equal(new, old, equal_nan=True) for new, old in zip(snr, self.snr, strict=True))
-        return self if same else dataclasses.replace(self, snr=snr)
-
-    def at(self, offsets_mas: np.ndarray) -> np.ndarray:
-        return np.array([m.at(plane, at) for m, plane, at in zip(self.maps, self.snr, offsets_mas, strict=True)])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,6 +33,7 @@ class Findings:
     tracks: list[Track]
     null_scores: np.ndarray
     empty: Sequence[LikelihoodMap]
+    scales: np.ndarray
     tails: Tails
     persistence: float
 
@@ -111,7 +67,8 @@ def find_tracks(
 ) -> Findings:
     """``drifts_mas`` gives each rival's motion, by epoch."""
     found, latest = _bright_tracks(searcher, maps, drifts_mas)
-    noise, null_scores = latest.noise, searcher.null_scores(latest.stack, nulls, seed)
+    noise, turns_deg = latest.noise, null_turns_deg(maps, searcher.space.reach_mas, nulls, seed)
+    null_scores = searcher.null_scores(latest.stack, turns_deg)
     empty, faint = noise.maps, list[Track]()
     while True:
         track, left = latest.best, latest.noise.maps
@@ -133,7 +90,13 @@ def find_tracks(
         del latest
         latest = _Round(searcher, Noise.of(left, maps).tamed(), drifts_mas)
     tracks = sorted(found + faint, key=lambda track: (track.extended, -track.score))
-    return Findings(tracks, null_scores, empty, noise.tails, noise.persistence)
+    return Findings(tracks, null_scores, empty, noise.scales, noise.tails, noise.persistence)
+
+
+def best_track(searcher: Searcher, maps: Sequence[LikelihoodMap]) -> Track:
+    """The first of :func:`find_tracks`, without its rivals."""
+    found, latest = _bright_tracks(searcher, maps, {})
+    return max([*found, latest.best], key=lambda track: (not track.extended, track.score))
 
 
 def _bright_tracks(

@@ -73,14 +73,11 @@ class Searcher:
                     secure=self.is_secure(float(evidence[k])),
                 )
 
-    def null_scores(self, stack: Stack, count: int, seed: int) -> np.ndarray:
-        """The best scores of whole searches, refinement included, with each epoch turned at random."""
-        if not count:
+    def null_scores(self, stack: Stack, turns_deg: np.ndarray) -> np.ndarray:
+        """The best scores of whole searches, refinement included, with the epochs turned by these angles."""
+        if not (count := len(turns_deg)):
             return np.zeros(0)
-        tables, turns_deg = (
-            self.tables(stack),
-            np.random.default_rng(seed).uniform(0, 360, (count, len(stack.fwhm_mas))),
-        )
+        tables = self.tables(stack)
         batches = (self._peaks(stack, tables, turns_deg[first : first + TURNS]) for first in range(0, count, TURNS))
         return np.array([scores.max() for batch in batches for scores, _ in batch])
 

@@ -1,6 +1,7 @@
 """A track: an orbit, and what the maps hold along it."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -8,9 +9,9 @@ import numpy as np
 from jaxtyping import Float
 
 from diffhci.core.likelihood_map import LikelihoodMap
-from diffhci.core.sky import SkyGrid
+from diffhci.core.sky import SkyGrid, offset_from_polar
 from diffhci.orbits.orbit import Orbit
-from diffhci.stacking.epochs import epoch_dates
+from diffhci.stacking.epochs import visits
 
 _TEMPLATE_ERROR = 0.1
 
@@ -29,7 +30,7 @@ class Photometry:
     Attributes:
         brightness: What the flux is expected to be proportional to.
         groups: Maps with the same number share a flux.
-        epochs: Maps with the same number share a date.
+        visits: Maps with the same number were taken together.
     """
 
     offsets_mas: Float[np.ndarray, "map 2"]
@@ -37,7 +38,7 @@ class Photometry:
     snr: Float[np.ndarray, " map"]
     sigma: Float[np.ndarray, " map"]
     groups: tuple[int, ...]
-    epochs: tuple[int, ...]
+    visits: tuple[int, ...]
 
     @property
     def flux(self) -> np.ndarray:
@@ -75,7 +76,7 @@ def measure(
 ) -> Photometry:
     snr = np.array([m.at(m.snr, offset) for m, offset in zip(maps, offsets_mas, strict=True)])
     sigma = np.array([m.sigma_at(offset) for m, offset in zip(maps, offsets_mas, strict=True)])
-    return Photometry(offsets_mas, brightness, snr, sigma, groups, tuple(epoch_dates(maps)[1].tolist()))
+    return Photometry(offsets_mas, brightness, snr, sigma, groups, tuple(visits(maps).tolist()))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,7 +106,7 @@ class Track(Photometry):
         return self._few_epochs() + close + ["extended"] * self.extended
 
     def _few_epochs(self) -> list[str]:
-        power = np.bincount(self.epochs, np.nan_to_num(self.snr).clip(min=0) ** 2)
+        power = np.bincount(self.visits, np.nan_to_num(self.snr).clip(min=0) ** 2)
         power = np.sort(power)[::-1]
         for count, flag in ((1, "one_epoch"), (2, "two_epochs")):
             if len(power) > count and power[:count].sum() > min(0.9, 0.5 + count / len(power)) * power.sum():
@@ -126,11 +127,29 @@ def subtract_source(maps: Sequence[LikelihoodMap], source: Photometry) -> list[L
     """
     own = (source.snr > 5) | (source.flux / source.sigma > source.snr + 4)
     fluxes = np.where(own, source.snr * source.sigma, source.flux) * np.isfinite(source.snr)
-    found = []
-    for m, offset, flux, sigma in zip(maps, source.offsets_mas, np.fmax(fluxes, 0).tolist(), source.sigma, strict=True):
-        if flux > 4 * sigma:
-            wings = flux / (1 + (m.grid.separations_mas(offset) / (1.5 * m.fwhm_mas)) ** 3)
-            found.append(less(m, np.nan_to_num(m.source_flux(offset, flux)), wings))
+    found, widths = list(maps), _widening(maps, source)
+    for k in np.flatnonzero(fluxes > 0).tolist():
+        wide, offset = dataclasses.replace(maps[k], fwhm_mas=widths[k] * maps[k].fwhm_mas), source.offsets_mas[k]
+        model = np.nan_to_num(wide.source_flux(offset, fluxes[k]))
+        if fluxes[k] > 4 * source.sigma[k]:
+            found[k] = less(
+                maps[k], model, fluxes[k] / (1 + (wide.grid.separations_mas(offset) / (1.5 * wide.fwhm_mas)) ** 3)
+            )
         else:
-            found.append(m.without(offset, flux) if flux else m)
+            found[k] = dataclasses.replace(maps[k], flux=maps[k].flux - model)
     return found
+
+
+def _widening(maps: Sequence[LikelihoodMap], source: Photometry) -> np.ndarray:
+    """How much wider than its stated FWHM the source is in each map, along its narrowest axis.
+
+    Other tools' maps are often smoothed, and a cube states one FWHM for all its channels. Maps in which the source
+    is too faint to tell take the width of the stack.
+    """
+    snr, ring = np.nan_to_num(source.snr).clip(min=0), offset_from_polar(0.8, np.arange(0, 360, 45.0).reshape(2, 4))
+    if np.linalg.norm(snr) < 10:
+        return np.ones(len(maps))
+    around = np.array([m.at(m.snr, at + ring * m.fwhm_mas) for m, at in zip(maps, source.offsets_mas, strict=True)])
+    around = np.nan_to_num(around).mean(axis=1)
+    heights = np.where(snr > 15, around.min(axis=1) / snr.clip(min=1), (snr @ around).min() / (snr @ snr))
+    return np.sqrt(-2 * math.log(2) * 0.8**2 / np.log(heights.clip(0.01, 0.87))).clip(min=1)

@@ -95,6 +95,7 @@ def test_a_blind_test_of_fifty_sequences(residuals, score):
     print(f"\n{score}: found, of 7 at each S/N: {found}; false in the empty {np.sum(outcomes[:15] == 'false')}", end="")
     print(f" and in the others {np.sum(outcomes[15:] == 'false')}")
     assert np.sum(outcomes == "false") <= 2
+    assert found[10] >= 5
 
 
 @pytest.mark.parametrize(

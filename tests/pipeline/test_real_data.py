@@ -135,3 +135,18 @@ def test_hd_95086_b_through_four_epochs(data, tmp_path):
     assert track.max() < 1
     assert best["false_alarm_prob"] < 1e-6
     assert np.quantile(draws, 0.99, axis=0).max() < 1
+
+
+def test_octofitters_example_gives_the_planet_and_not_the_decoy(data):
+    pixels = [(160.56, 73.03), (161.27, 80.03), (153.15, 117.90), (64.23, 137.78), (61.77, 135.93)]
+    with fits.open(data / "orbits/images/octofitter_example_5epochs.fits") as hdus:
+        maps = [
+            dh.reduce(hdu.data.astype(float), method="residual", fwhm_mas=120, pixel_scale_mas=10, mjd=50000 + day)
+            for hdu, day in zip(hdus, (1238.6, 1584.7, 3220.0, 7495.9, 7610.4), strict=True)
+        ]
+    result = dh.search(maps, mass_msun=(2.0, 0.1), parallax_mas=(45, 0.02), sma_au=(5, 30))
+    miss = np.linalg.norm(100 + result.tracks[0].offsets_mas * [-0.1, 0.1] - pixels, axis=1)
+    print(result.headline(), f"It misses by {miss.round(2)} px.")
+    assert miss.max() < 1.5  # the FWHM is 12, and the decoy 45 away
+    assert result.tracks[0].flags() == []
+    assert (result.false_alarm_probs() < 0.01).tolist() == [True, False, False, False]

@@ -21,6 +21,8 @@ from diffhci.io import checkpoint
 from diffhci.io.maps import write_map
 from diffhci.stacking import scan, searcher
 from diffhci.stacking.false_alarm import NullLaw
+from diffhci.stacking.noise import Noise
+from diffhci.stacking.turns import null_turns_deg
 from tests.sequences import DATES, SYSTEM, B, C, miss_mas, sequence, with_disc, with_sources
 from tests.stacking.twin import lambert_brightness
 from tests.synthetic import kepler_offset, noise_map
@@ -101,6 +103,55 @@ def test_a_spike_in_one_epoch_is_flagged_and_not_detected():
     result = search([with_sources(m, [((200, 100), 30 * (m.epoch_mjd == DATES[2]))]) for m in sequence(3)])
     assert "one_epoch" in result.tracks[0].flags()
     assert not detected(result)
+
+
+def test_filters_minutes_apart_are_one_visit():
+    dates = [mjd + minutes / 1440 for mjd in DATES[:2] for minutes in (0, 30)] + [DATES[4]]
+    maps = [dataclasses.replace(m, band=band) for m, band in zip(sequence(3, dates=dates), "HKHKH", strict=True)]
+    result = search([with_sources(m, [((200, 100), 12 * (m.epoch_mjd < 58001))]) for m in maps], nulls=10)
+    assert "one_epoch" in result.tracks[0].flags()
+
+
+def test_sectors_that_are_noisy_in_every_epoch_are_evened_out():
+    maps = sequence(0)
+    pattern = 1 + 0.4 * np.cos(2 * np.arctan2(*np.moveaxis(maps[0].grid.offsets_mas(), -1, 0)))
+    maps = [dataclasses.replace(m, flux=m.flux * pattern) for m in maps]
+    snr = np.array(Noise.of(maps, maps).snr)
+    assert np.nanstd(snr[:, pattern > 1.2]) / np.nanstd(snr[:, pattern < 0.8]) == pytest.approx(1, abs=0.15)
+
+
+def test_persistence_is_found_whatever_the_bands():
+    maps = [dataclasses.replace(m, band=str(k)) for k, m in enumerate(sequence(0, dates=(*DATES, DATES[0]), fixed=0.5))]
+    assert Noise.of(maps, maps).persistence == pytest.approx(0.5, abs=0.12)
+
+
+def test_nulls_keep_a_partial_field_on_itself():
+    maps = sequence(0)
+    north = np.where(maps[0].grid.offsets_mas()[..., 1] > 0, 1.0, np.nan)
+    half = null_turns_deg([dataclasses.replace(m, sigma=north) for m in maps], 1000, 200, 0)
+    assert 40 < np.max(180 - abs(half - 180)) < 47
+    assert stats.kstest(null_turns_deg(maps, 1000, 200, 0).ravel() % 360 / 360, "uniform").pvalue > 0.01
+
+
+def test_a_map_with_wrong_errors_is_named_and_does_not_spoil_the_rest():
+    maps = sequence(1, [(B, 4.0)])
+    result = search([dataclasses.replace(maps[0], sigma=maps[0].sigma / 3), *maps[1:]])
+    assert "map 58000 K has a scatter of" in result.record.warnings[0]
+    assert miss_mas(*detected(result), B) < 20
+
+
+def test_a_planet_wider_than_the_stated_psf_is_one_planet():
+    maps = [
+        with_sources(dataclasses.replace(m, fwhm_mas=70), [(kepler_offset(B, m.epoch_mjd), 15)]) for m in sequence(2)
+    ]
+    assert len(detected(search([dataclasses.replace(m, fwhm_mas=40.0) for m in maps]))) == 1
+
+
+def test_bright_injections_are_found_and_units_are_converted():
+    result = search(sequence(1), parallax_mas=0.03 * units.arcsec)
+    injected = result.completeness(3, flux=60)
+    assert injected["found"].all()
+    np.testing.assert_allclose(injected["score"], injected["snr"], rtol=0.1)
 
 
 def test_a_source_that_only_one_deep_epoch_can_show_is_detected_and_flagged():
