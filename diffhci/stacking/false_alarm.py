@@ -6,6 +6,7 @@ import numpy as np
 from scipy import stats
 
 _INTERVAL = (0.05, 0.95)
+_STEEPEST = 0.8  # the least scale of the tail; a Gaussian's is one
 
 
 class FalseAlarm(NamedTuple):
@@ -17,18 +18,18 @@ class FalseAlarm(NamedTuple):
 
 
 class NullLaw:
-    """Ranks among the nulls and, above their top quarter, an exponential tail in ``score**2 / 2``.
+    """Ranks among the nulls and, above their top eighth, an exponential tail in ``score**2 / 2``.
 
-    The tail's rate is uncertain, and the probability is the mean over it. It is never taken to fall faster
+    The tail's rate is uncertain, and the probability is the mean over it. It is never taken to fall much faster
     than a single Gaussian's. Below about ``1 / len(null_scores)`` this is an extrapolation.
     """
 
     def __init__(self, null_scores: np.ndarray) -> None:
         self._levels = np.sort(null_scores)[::-1] ** 2 / 2
         self._count = len(null_scores)
-        self._in_tail = min(self._count // 2, max(10, self._count // 4))
+        self._in_tail = min(self._count // 2, max(10, self._count // 8))
         self._start = self._levels[self._in_tail]
-        self._excess = max(float(np.sum(self._levels[: self._in_tail] - self._start)), self._in_tail)
+        self._excess = max(float(np.sum(self._levels[: self._in_tail] - self._start)), _STEEPEST * self._in_tail)
 
     def __call__(self, score: float) -> FalseAlarm:
         level, ranks = score**2 / 2, np.arange(self._count, 0, -1)

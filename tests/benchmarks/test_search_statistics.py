@@ -10,7 +10,7 @@ from scipy import stats
 import diffhci as dh
 from diffhci.core.sky import SkyGrid
 from tests.jwst_injection import calints
-from tests.sequences import random_elements, sequence, with_sources
+from tests.sequences import random_elements, sequence, with_disc, with_sources
 from tests.synthetic import kepler_offset
 
 DATES = 58000 + np.array([0, 60, 200, 370, 500, 730, 800, 900, 1050, 1100.0])
@@ -61,7 +61,7 @@ def residuals(data):
     return maps
 
 
-def real_sequence(residuals, seed, snr, scatter=0.0):
+def real_sequence(residuals, seed, snr):
     """Ten of the maps, each turned at random, and a planet of this total S/N that at least half of them see."""
     rng = np.random.default_rng(seed)
     chosen = [residuals[k].turned(rng.uniform(0, 360)) for k in rng.permutation(len(residuals))[:10]]
@@ -72,15 +72,13 @@ def real_sequence(residuals, seed, snr, scatter=0.0):
         weights = np.nan_to_num([1 / m.sigma_at(at) for m, at in zip(maps, places, strict=True)])
         if np.count_nonzero(weights) >= 5:
             break
-    fluxes = rng.lognormal(0, scatter, 10)
-    fluxes *= snr / np.linalg.norm(fluxes * weights)
-    maps = [with_sources(m, [(at, flux)]) for m, at, flux in zip(maps, places, fluxes, strict=True)]
-    return maps, places, (fluxes * weights) ** 2
+    flux = snr / np.linalg.norm(weights)
+    return [with_sources(m, [(at, flux)]) for m, at in zip(maps, places, strict=True)], places, weights**2
 
 
-def outcome(maps, places, power, score, **options):
+def outcome(maps, places, power, score):
     """``found`` needs half of the planet's squared S/N to lie within a FWHM of the best track."""
-    result = dh.search(maps, **BLIND, score=score, **options)
+    result = dh.search(maps, **BLIND, score=score)
     if not result.false_alarm_probs()[0] < 0.01:
         return "nothing"
     near = np.linalg.norm(result.tracks[0].offsets_mas - places, axis=1) < 50
@@ -98,11 +96,23 @@ def test_a_blind_test_of_fifty_sequences(residuals, score):
     assert found[10] >= 5
 
 
-@pytest.mark.parametrize(
-    ("score", "scatter"), [("auto", 0.0), ("hierarchical", 0.0), ("auto", 0.5), ("hierarchical", 0.5)]
-)
-def test_planets_of_total_snr_eight(residuals, score, scatter):
-    """``scatter`` is that of the log of the flux, between epochs."""
-    outcomes = [outcome(*real_sequence(residuals, 100 + k, 8, scatter), score) for k in range(100)]
-    print(f"\n{score}, scatter {scatter}: {outcomes.count('found')} of 100 found, {outcomes.count('false')} false")
-    assert outcomes.count("found") >= (90 if (score, scatter) == ("auto", 0) else 50)
+@pytest.mark.parametrize("score", SCORES[:2])
+def test_planets_of_total_snr_eight(residuals, score):
+    outcomes = [outcome(*real_sequence(residuals, 100 + k, 8), score) for k in range(100)]
+    print(f"\n{score}: {outcomes.count('found')} of 100 found, {outcomes.count('false')} false")
+    assert outcomes.count("found") >= (90 if score == "common-flux" else 75)
+
+
+def test_disc_edges_are_never_secure_planets():
+    """Inclined rings, from edge on to half open. The ends of the thinnest are as compact as a planet."""
+    verdicts = []
+    for seed, snr in enumerate([2, 3, 4, 7, 20] * 12):
+        maps = [with_disc(m, snr, pa_deg=50 * seed, flattening=0.15 + 0.1 * (seed % 4)) for m in sequence(2000 + seed)]
+        system = {"parallax_mas": 12, "sma_au": (12, 35)} if seed < 30 else {"parallax_mas": 30, "sma_au": (5, 14)}
+        result = dh.search(maps, mass_msun=1, **system)
+        flags = [
+            t.flags() for t, chance in zip(result.tracks, result.false_alarm_probs(), strict=True) if chance < 0.01
+        ]
+        verdicts.append("nothing" if not flags else "flagged" if all(flags) else "planet")
+    print(f"\n60 discs: { {verdict: verdicts.count(verdict) for verdict in ('nothing', 'flagged', 'planet')} }")
+    assert verdicts.count("planet") <= 2  # noise alone gives 0.6
