@@ -21,8 +21,8 @@ from diffhci.core.spline import SkySurface
 from diffhci.stacking.score import Score
 from diffhci.stacking.stack import Stack
 
-POOL = 4
-"""The number of neighbouring nodes that one pooled value bounds."""
+POOL = 2
+"""The number of neighbouring nodes that one pooled value bounds. With more, too many rows survive."""
 
 _BATCH = 2**14
 

@@ -14,11 +14,11 @@ import numpy as np
 from diffhci.core.progress import track as progress
 from diffhci.stacking.bank import AbstractBank
 from diffhci.stacking.kernel import TOP, TURNS, Plan, TopLists, scan_spans
-from diffhci.stacking.polar import POOL, Tables
+from diffhci.stacking.polar import Tables
 from diffhci.stacking.space import PAN, TURN
 
 _SAMPLES_PER_CALL = 1e9
-_WORTH_PRUNING = 0.5  # beyond this share of survivors, the bounds cost more than they save
+_WORTH_PRUNING = 0.3  # beyond this share of survivors, the bounds cost more than they save
 
 
 @dataclasses.dataclass
@@ -55,7 +55,7 @@ def scan(tables: Tables, bank: AbstractBank, turns_deg: np.ndarray, checkpoint: 
     devices, workers = jax.local_devices(), n_workers()
     on_cpu = devices[0].platform == "cpu"
     chunk = 2 ** round(
-        math.log2(((2**17 if on_cpu else 2**24) * (1 if tables.pooled is None else POOL)) / bank.n_angles)
+        math.log2(((2**17 if on_cpu else 2**24) * (1 if tables.pooled is None else 4)) / bank.n_angles)
     )
     plan = Plan(chunk, bool(bank.space.width[PAN] >= TURN), tables.pooled is not None)
     n_chunks, lanes = math.ceil(int(bank.n_rows) / chunk), workers * len(devices)
