@@ -15,6 +15,7 @@ from diffhci.stacking.epochs import CommonSky, visits
 from diffhci.stacking.samples import Samples
 
 _ZONE_ERROR = 0.03
+_ZONE_POSITIONS = 80  # in a smaller ring, a peak would raise its own noise estimate, and the nulls' peaks would not
 _LEAST_EIGENVALUE = 0.15
 
 
@@ -47,7 +48,7 @@ def _correlations_by_zone(samples: Samples, members: Sequence[int]) -> tuple[lis
     independent = float(pairs.sum()) * samples.independent
     if independent < 10:
         return [], []
-    edges_mas = samples.ring_edges_mas(pairs, _ZONE_ERROR**-2)
+    edges_mas = samples.ring_edges_mas(pairs, max(_ZONE_ERROR**-2, _ZONE_POSITIONS * pairs.max()))
     totals, numbers = (np.bincount(np.searchsorted(edges_mas, samples.sep_mas), v) for v in (products, pairs))
     by_zone, overall = totals / numbers.clip(min=1), totals.sum() / numbers.sum()
 

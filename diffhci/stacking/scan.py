@@ -54,9 +54,7 @@ def scan(tables: Tables, bank: AbstractBank, turns_deg: np.ndarray, checkpoint: 
     count, n_epochs = turns_deg.shape
     devices, workers = jax.local_devices(), n_workers()
     on_cpu = devices[0].platform == "cpu"
-    chunk = 2 ** round(
-        math.log2(((2**17 if on_cpu else 2**24) * (1 if tables.pooled is None else 4)) / bank.n_angles)
-    )
+    chunk = 2 ** round(math.log2(((2**17 if on_cpu else 2**24) * (1 if tables.pooled is None else 4)) / bank.n_angles))
     plan = Plan(chunk, bool(bank.space.width[PAN] >= TURN), tables.pooled is not None)
     n_chunks, lanes = math.ceil(int(bank.n_rows) / chunk), workers * len(devices)
     cost = chunk * n_epochs * (bank.n_angles * count + 200) / (1 if on_cpu else 100)

@@ -121,7 +121,8 @@ def test_a_whole_search_of_pacomes_case(nulls):
         [sys.executable, "-c", script], check=True, capture_output=True, cwd=Path(__file__).parents[2]
     )
     wall_s, cpu_s, peak_gb, score = json.loads(done.stdout)
-    print(f"\n{nulls} nulls: {wall_s:.0f} s, {cpu_s:.0f} CPU-s, {PACOME_CORE_S / cpu_s:.0f}x; {peak_gb:.2f} GB")
+    faster = PACOME_CORE_S * (1 + nulls) / cpu_s  # each null is a whole search
+    print(f"\n{nulls} nulls: {wall_s:.0f} s, {cpu_s:.0f} CPU-s, {faster:.0f}x; {peak_gb:.2f} GB")
     assert score > 0.9 * 2.2 * math.sqrt(20)
-    assert PACOME_CORE_S / cpu_s > 100
+    assert faster > 100
     assert peak_gb < 2
