@@ -32,13 +32,17 @@ def read_draws(source: Any) -> dict[str, np.ndarray]:
     columns = _file_columns(Path(source)) if name is source else getattr(source, "draws", source)
     if not hasattr(columns, "keys"):
         raise InputError(f"The prior must be a file, a table or a mapping of draws, not {type(source).__name__}.")
-    names = {str(key).strip().lower(): key for key in columns.keys()}  # noqa: SIM118 (a table iterates over rows)
+    names = {_plain(key): key for key in columns.keys()}  # noqa: SIM118 (a table iterates over rows)
     if not names.keys() & (_COLUMNS.keys() - {"mtot_msun"}):
         raise InputError(f"{name} has none of {', '.join(_COLUMNS)} (it has {', '.join(names) or 'nothing'}).")
     draws = {key: _checked(columns[names[key]], key, name) for key in _COLUMNS if key in names}
     if len({len(values) for values in draws.values()} - {1}) > 1:
         raise InputError(f"{name} has different numbers of draws of its elements.")
     return dict(zip(draws, np.broadcast_arrays(*draws.values()), strict=True))
+
+
+def _plain(name: Any) -> str:
+    return "_".join(str(name).lower().split())
 
 
 def _checked(column: Any, key: str, name: Any) -> np.ndarray:
@@ -63,7 +67,7 @@ def _file_columns(path: Path) -> dict[str, Any]:
             raise InputError(f"{path} is not a netCDF file with a posterior group.") from error
     else:
         table = read_table(path)
-        known = {key: _COLUMNS[key.strip().lower()] for key in table.colnames if key.strip().lower() in _COLUMNS}
+        known = {key: _COLUMNS[_plain(key)] for key in table.colnames if _plain(key) in _COLUMNS}
         columns = dict.fromkeys(table.colnames) | {k: numeric_column(table, k, path, v[0]) for k, v in known.items()}
         meta = table.meta
     if meta.get("tau_reference_mjd", REFERENCE_MJD) != REFERENCE_MJD:

@@ -100,10 +100,9 @@ def search(
     if phases and not scoring.linear:
         raise InputError("A phase curve needs two or more epochs with one band and one unit.")
     space = visible_space(maps, value_range(sma_au, "sma_au"), *star, phases)
-    if prior is not None:
-        draws = read_draws(prior)
-        _check_mass(draws.get("mtot_msun"), *star[0])
-        space = narrowed(space, draws)
+    draws = {} if prior is None else read_draws(prior)
+    _check_mass(draws.get("mtot_msun"), *star[0])
+    space = narrowed(space, draws)
     drifts_mas = {"stationary": np.zeros((len(space.days), 2))}
     if radec_deg is not None or proper_motion_mas_yr is not None:
         dates = epoch_dates(maps)[0]
@@ -115,9 +114,8 @@ def search(
     record.settings = {"mass_msun": star[0], "parallax_mas": star[1], "sma_au": space.sma_range_au, "nulls": nulls}
     record.settings |= {"score": score, "flux_model": scoring.describe()}
     given = {"template": template, "flux_scatter": flux_scatter, "loss": loss, "grid": grid, "north_deg": north_deg}
-    given |= {"radec_deg": radec_deg, "proper_motion_mas_yr": proper_motion_mas_yr}
+    given |= {"radec_deg": radec_deg, "proper_motion_mas_yr": proper_motion_mas_yr, "prior": list(draws) or None}
     record.settings |= {name: value for name, value in given.items() if value is not None}
-    record.settings |= {} if prior is None else {"prior": "declared"}
     with jax.enable_x64(True):
         with record.timed("bank"):
             bank: dict[str, Any] = {"loss": loss, "n_orbits": n_orbits, "grid": grid, "checkpoint": resumed}
