@@ -44,13 +44,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     _search_options(command("search", "look for planets along orbits, through several epochs' maps"))
 
-    fit = command("fit", "sample a planet's orbit and flux together")
-    fit.add_argument("maps", nargs="*", default=[], metavar="MAP", help="likelihood.fits of each epoch")
-    fit.add_argument("--limits", **_FILES, help="contrast.ecsv or limits.fits of epochs with no map and no planet")
-    _orbit_options(fit, range_required=False)
-    fit.add_argument("--flux-model", metavar="NAME", help="common-flux or free-flux (default: by band and unit)")
-    fit.add_argument("--chains", type=int, metavar="N", help="NUTS chains (4)")
-    fit.add_argument("--draws", type=int, metavar="N", help="per chain and round, in steps of 250 (1000)")
+    _fit_options(command("fit", "sample orbits, fluxes and masses, from all that is known of a system"))
     return parser
 
 
@@ -120,15 +114,47 @@ def _search_options(parser: argparse.ArgumentParser) -> None:
     bank.add_argument(
         "--grid", type=int, nargs="+", metavar="N", help="a regular grid: values of sma, ecc, inc, aop, pan, tau [mass]"
     )
-    rival = parser.add_argument_group("to score a background star as a rival")
-    rival.add_argument("--radec-deg", type=float, nargs=2, metavar=("RA", "DEC"), help="of the host")
-    rival.add_argument("--proper-motion-mas-yr", type=float, nargs=2, metavar=("EAST", "NORTH"), help="of the host")
+
+
+def _fit_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("maps", nargs="*", default=[], metavar="MAP", help="likelihood.fits of each epoch")
+    _orbit_options(parser, range_required=False)
+    data = parser.add_argument_group("other data")
+    data.add_argument(
+        "--limits", **_FILES, help="contrast curves or maps of limits, of epochs with no map and no planet"
+    )
+    data.add_argument("--astrometry", **_FILES, help="positions, as orbitize! or orvara takes them")
+    data.add_argument("--rv", **_FILES, help="radial velocities, as orbitize! or orvara takes them")
+    data.add_argument("--relative-rv", **_FILES, help="velocities of a companion less the star's")
+    data.add_argument("--hgca", metavar="FILE", help="the Hipparcos-Gaia Catalog of Accelerations")
+    data.add_argument("--hip-id", type=int, metavar="N", help="the star's number in it")
+    data.add_argument("--hipparcos", metavar="FILE", help="the star's Hipparcos-2 residuals")
+    data.add_argument("--gaia-scans", metavar="FILE", help="the star's Gaia scans, from GOST")
+    model = parser.add_argument_group("the model")
+    model.add_argument("--planets", type=int, metavar="N", help="their number (1, or as many as the tables hold)")
+    model.add_argument("--coplanar-deg", type=float, metavar="X", help="scatter of the orbits' poles")
+    model.add_argument("--non-crossing", action="store_true", help="allow no orbits that cross")
+    model.add_argument(
+        "--flux-model",
+        metavar="NAME",
+        help="common-flux, per-band, free-flux, hierarchical or reflected (default: common where band and unit allow)",
+    )
+    model.add_argument("--evolution", metavar="FILE", help="a grid of magnitudes, to turn fluxes into masses")
+    model.add_argument("--age-myr", type=float, nargs="+", metavar=("AGE", "ERR"), help="for that grid")
+    sampler = parser.add_argument_group("the sampler")
+    sampler.add_argument("--chains", type=int, metavar="N", help="among which the 64 walkers are shared (4)")
+    sampler.add_argument("--draws", type=int, metavar="N", help="per chain and round (4000)")
+    sampler.add_argument("--no-bayes-factors", dest="bayes_factors", action="store_false", help="skip the rival models")
+    sampler.add_argument("--checkpoint", metavar="FILE", help="to resume from (default: checkpoint.npz in --out)")
 
 
 def _orbit_options(parser: argparse.ArgumentParser, *, range_required: bool) -> None:
     pair: dict[str, Any] = {"type": float, "nargs": "+", "required": True}
-    parser.add_argument("--mass-msun", **pair, metavar=("M", "ERR"), help="total mass, and its error")
+    parser.add_argument("--mass-msun", **pair, metavar=("M", "ERR"), help="the star's mass, and its error")
     parser.add_argument("--parallax-mas", **pair, metavar=("P", "ERR"), help="parallax, and its error")
     parser.add_argument(
         "--sma-au", type=float, nargs=2, required=range_required, metavar=("LOW", "HIGH"), help="semi-major axes"
     )
+    rival = parser.add_argument_group("to try a background star as a rival")
+    rival.add_argument("--radec-deg", type=float, nargs=2, metavar=("RA", "DEC"), help="of the host")
+    rival.add_argument("--proper-motion-mas-yr", type=float, nargs=2, metavar=("EAST", "NORTH"), help="of the host")

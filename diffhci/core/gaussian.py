@@ -54,12 +54,12 @@ class StackNoise:
 
     def scatter(self, rng: np.random.Generator, count: int) -> Float[np.ndarray, "draw frame mode"]:
         """Draws of the amounts' deviations from their posterior mean."""
-        deviates = rng.normal(size=(count, self.scales.size)) @ self._inverse_factor
+        deviates = rng.normal(size=(count, self.scales.size)) @ self.inverse_factor
         return self.scales * deviates.reshape(count, *self.scales.shape)
 
     def determined(self) -> Float[np.ndarray, "frame mode"]:
         """The share of each amount's prior variance that the data remove."""
-        return 1 - np.einsum("ij,ij->j", self._inverse_factor, self._inverse_factor).reshape(self.scales.shape)
+        return 1 - np.einsum("ij,ij->j", self.inverse_factor, self.inverse_factor).reshape(self.scales.shape)
 
     def information(self, signals: Float[np.ndarray, "signal first pixel"]) -> np.ndarray:
         """``h' C^-1 h`` of signals that lie in the first few frames.
@@ -81,7 +81,8 @@ class StackNoise:
         return self.modes.astype(np.float32)
 
     @functools.cached_property
-    def _inverse_factor(self) -> np.ndarray:
+    def inverse_factor(self) -> np.ndarray:
+        """Of the amounts' posterior precision, in units of their scales."""
         return linalg.lapack.dtrtri(self._factor, lower=True)[0]
 
 

@@ -14,7 +14,7 @@ from scipy import ndimage
 
 from diffhci.core.errors import InputError
 from diffhci.core.sky import SkyGrid, pixel_positions, turn
-from diffhci.core.source import Source
+from diffhci.core.source import Source, offsets_from_star
 from diffhci.core.spline import SkySurface, fill_from_nearest, filled_at, resample
 from diffhci.core.tails import GAUSSIAN_DOF, significance
 
@@ -34,8 +34,13 @@ class PointResponse:
 
     def pattern(self, offset_mas: np.ndarray, grid: SkyGrid) -> np.ndarray:
         stamp = self.stamps[np.argmin(np.linalg.norm(self.anchors_mas - offset_mas, axis=-1))]
-        stamp_grid = SkyGrid(stamp.shape, (stamp.shape[1] // 2, stamp.shape[0] // 2), grid.pixel_scale_mas)
+        stamp_grid = SkyGrid.round_centre(stamp.shape, grid.pixel_scale_mas)
         return resample(stamp, stamp_grid.pixel(grid.offsets_mas() - offset_mas))
+
+
+def _gaussian_pattern(distance_fwhm: np.ndarray) -> np.ndarray:
+    """A Gaussian PSF, filtered with itself."""
+    return np.exp(-2 * math.log(2) * distance_fwhm**2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,18 +57,30 @@ class Alignment:
         return turned * (1 + errors[..., 3:] * self.scale) + errors[..., :2] * self.star_mas
 
 
-def map_log_likelihood(surface: SkySurface, offset_mas: Float[Array, "2"], flux: Any) -> Float[Array, ""]:
-    """``log L(flux, offset) - log L(0)`` on a map's surface, with Student tails.
+def map_log_likelihood(
+    surface: SkySurface,
+    overlap: SkySurface | None,
+    offsets_mas: Sequence[Float[Array, "2"]],
+    fluxes: Sequence[Any],
+) -> Float[Array, ""]:
+    """``log L(sources) - log L(none)`` on a map's surface, with Student tails.
 
-    The noise level is marginalised, given its estimate and whatever the source leaves unexplained of the
-    highest peak nearby. With many degrees of freedom this is ``flux * b - flux**2 * a / 2``. It is zero
-    where nothing was seen.
+    The noise level is marginalised, given its estimate and whatever a source leaves unexplained of the
+    highest peak nearby. With many degrees of freedom one source gives ``flux * b - flux**2 * a / 2``, or zero
+    where nothing was seen. Each source sees the map less the ones before it, through ``overlap``.
     """
-    (snr, log_sigma, log_dof, peak), coverage = surface(offset_mas)
-    dof = jnp.exp(log_dof)
-    signal = flux * jnp.exp(-log_sigma)
-    explained = signal * (2 * snr - signal)
-    return -coverage * (dof + 1) / 2 * jnp.log1p(-explained / (dof + jnp.maximum(peak**2, snr**2)))
+    total, earlier = jnp.zeros(()), []
+    for offset_mas, flux in zip(offsets_mas, fluxes, strict=True):
+        (snr, log_sigma, log_dof, peak), coverage = surface(offset_mas)
+        dof, signal = jnp.exp(log_dof), flux * jnp.exp(-log_sigma)
+        for at_mas, strength in earlier:
+            assert overlap is not None
+            (share,), near = overlap(offset_mas - at_mas)
+            snr -= strength * share * near
+        explained = signal * (2 * snr - signal)
+        total -= coverage * (dof + 1) / 2 * jnp.log1p(-explained / (dof + jnp.maximum(peak**2, snr**2)))
+        earlier.append((offset_mas, coverage * signal))
+    return total
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -156,19 +173,31 @@ class LikelihoodMap:
     def sigma_at(self, offset_mas: np.ndarray) -> np.ndarray:
         return np.exp(self.at(np.log(np.where(self.seen, self.sigma, np.nan)), offset_mas))
 
+    @property
+    def overlap_stamp(self) -> np.ndarray:
+        """What a source in its middle adds to the S/N, relative to its own."""
+        if self.response is not None:
+            return self.response.stamps[0]
+        grid = SkyGrid.centred(4 * self.fwhm_mas, self.grid.pixel_scale_mas)
+        return _gaussian_pattern(grid.separations_mas() / self.fwhm_mas)
+
+    @functools.cached_property
+    def overlap(self) -> SkySurface:
+        stamp = self.overlap_stamp
+        grid = SkyGrid.round_centre(stamp.shape, self.grid.pixel_scale_mas)
+        return SkySurface.through([stamp], np.ones(stamp.shape, bool), grid)
+
     def log_likelihood(self, planets: Sequence[Source], alignment_errors: Array | None = None) -> Array:
-        """``log L(planets) - log L(no planet)``, for planets whose images do not overlap.
+        """``log L(planets) - log L(no planet)``.
 
         ``alignment_errors`` are four standard normal variables, as in :meth:`Alignment.apply`. Sample
         them to marginalise the star's position, north and the plate scale.
         """
-        total = jnp.zeros(())
-        for planet in planets:
-            offset_mas = planet.offset_mas(self.date())
-            if alignment_errors is not None:
-                offset_mas = self.alignment.apply(offset_mas, alignment_errors)
-            total += map_log_likelihood(self.surface, offset_mas, planet.flux_in(self.band))
-        return total
+        offsets_mas = offsets_from_star(planets, self.date())
+        if alignment_errors is not None:
+            offsets_mas = [self.alignment.apply(offset_mas, alignment_errors) for offset_mas in offsets_mas]
+        fluxes = [planet.flux_in(self.band, self.date()) for planet in planets]
+        return map_log_likelihood(self.surface, self.overlap if len(planets) > 1 else None, offsets_mas, fluxes)
 
     def date(self) -> float:
         """``epoch_mjd``, for uses that cannot do without it."""
@@ -180,8 +209,7 @@ class LikelihoodMap:
         """What a point source adds to ``flux`` at every pixel."""
         offset_mas = np.asarray(offset_mas, float)
         if self.response is None:
-            distance = self.grid.separations_mas(offset_mas) / self.fwhm_mas
-            pattern = np.exp(-2 * math.log(2) * distance**2)  # a Gaussian PSF, filtered with itself
+            pattern = _gaussian_pattern(self.grid.separations_mas(offset_mas) / self.fwhm_mas)
         else:
             pattern = self.response.pattern(offset_mas, self.grid)
         return np.nan_to_num(flux / self.sigma_at(offset_mas)) * pattern * self.sigma

@@ -5,18 +5,20 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import log_ndtr
 from jaxtyping import Array, Float
 from scipy import special
 
+from diffhci.core.censors import AbstractCensor, MapCensor, RadialCensor, TabulatedCensor
 from diffhci.core.errors import InputError
 from diffhci.core.sky import SkyGrid
-from diffhci.core.source import Source
+from diffhci.core.source import Source, offsets_from_star
 from diffhci.core.spline import SkySurface
+
+_SURE = 0.999  # a completeness from injections says nothing beyond this
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -41,19 +43,18 @@ class AbstractLimits(abc.ABC):
     throughput_corrected: bool = True
     name: str = "limits"
 
+    @functools.cached_property
     @abc.abstractmethod
-    def inverse_limit(self, offset_mas: Float[Array, "2"]) -> Float[Array, ""]:
-        """``1 / flux_limit`` at one offset; zero where unseen."""
+    def censor(self) -> AbstractCensor: ...
 
-    def log_prob_missed(self, offset_mas: Float[Array, "2"], flux: Any) -> Float[Array, ""]:
-        """Log probability that the source stays under the threshold, relative to no source."""
-        snr_at_limit = self.threshold_sigma + float(special.ndtri(self.completeness))
-        snr = flux * snr_at_limit * self.inverse_limit(offset_mas)
-        return log_ndtr(self.threshold_sigma - snr) - float(special.log_ndtr(self.threshold_sigma))
+    @property
+    def _log_sigma(self) -> np.ndarray:
+        return np.log(self.flux_limit / (self.threshold_sigma + special.ndtri(self.completeness)))
 
     def log_likelihood(self, planets: Sequence[Source]) -> Array:
         """The likelihood of a non-detection. Where the epoch's map exists, use that instead, never both."""
-        terms = (self.log_prob_missed(p.offset_mas(self.date()), p.flux_in(self.band)) for p in planets)
+        pairs = zip(offsets_from_star(planets, self.date()), planets, strict=True)
+        terms = (self.censor.log_prob_missed(at, planet.flux_in(self.band, self.date())) for at, planet in pairs)
         return sum(terms, jnp.zeros(()))
 
     def date(self) -> float:
@@ -69,13 +70,13 @@ class LimitCurve(AbstractLimits):
 
     sep_mas: np.ndarray
 
-    def inverse_limit(self, offset_mas: Float[Array, "2"]) -> Float[Array, ""]:
-        sep_mas = jnp.sqrt(jnp.sum(offset_mas**2) + 1e-12)
-        seen = np.isfinite(self.flux_limit)
-        log_limit = jnp.interp(sep_mas, self.sep_mas[seen], np.log(self.flux_limit[seen]))
+    @functools.cached_property
+    def censor(self) -> AbstractCensor:
         # Sensitivity fades over 2% beyond each end, since a sampler cannot feel a step.
         edges = np.concatenate([[0.98 * self.sep_mas[0]], self.sep_mas, [1.02 * self.sep_mas[-1]]])
-        return jnp.interp(sep_mas, edges, np.pad(seen, 1).astype(float)) * jnp.exp(-log_limit)
+        seen = np.isfinite(self.flux_limit)
+        log_sigma = np.interp(edges, self.sep_mas[seen], self._log_sigma[seen])
+        return RadialCensor(np.array(self.threshold_sigma, float), edges, log_sigma, np.pad(seen, 1) * 1.0)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -85,12 +86,9 @@ class LimitMap(AbstractLimits):
     grid: SkyGrid
 
     @functools.cached_property
-    def _surface(self) -> SkySurface:
-        return SkySurface.through([np.log(self.flux_limit)], np.isfinite(self.flux_limit), self.grid)
-
-    def inverse_limit(self, offset_mas: Float[Array, "2"]) -> Float[Array, ""]:
-        (log_limit,), coverage = self._surface(offset_mas)
-        return coverage * jnp.exp(-log_limit)
+    def censor(self) -> AbstractCensor:
+        surface = SkySurface.through([self._log_sigma], np.isfinite(self.flux_limit), self.grid)
+        return MapCensor(np.array(self.threshold_sigma, float), surface)
 
     def curve(self) -> LimitCurve:
         """The median limit in rings one pixel wide, for the rings that were at least half seen."""
@@ -101,3 +99,31 @@ class LimitMap(AbstractLimits):
         shared = {field.name: getattr(self, field.name) for field in dataclasses.fields(AbstractLimits)}
         shared["flux_limit"] = np.array([np.median(self.flux_limit[seen & (ring == k)]) for k in rings])
         return LimitCurve(sep_mas=rings * self.grid.pixel_scale_mas, **shared)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class CompletenessMap(LimitMap):
+    """The share of injected sources that was found at every pixel, for each of some rising fluxes.
+
+    ``snr`` is what would give each share. ``flux_limit`` is the first flux at which half are found, or else the last.
+    """
+
+    fluxes: Float[np.ndarray, " flux"]
+    snr: Float[np.ndarray, "flux y x"]
+
+    @classmethod
+    def of(cls, fluxes: np.ndarray, shares: np.ndarray, threshold_sigma: float, **labels: Any) -> Self:
+        order = np.argsort(fluxes)
+        fluxes, shares = fluxes[order], np.maximum.accumulate(shares[order])
+        snr = (threshold_sigma + special.ndtri(np.minimum(shares, _SURE))).clip(min=0)
+        # Once all are found, the S/N goes on rising with the flux.
+        snr *= np.where(shares >= _SURE, fluxes[:, None, None] / fluxes[np.argmax(shares >= _SURE, axis=0)], 1)
+        limit = np.where(np.isfinite(shares[-1]), fluxes[np.sum(shares[:-1] < 0.5, axis=0)], np.nan)
+        return cls(
+            flux_limit=limit, threshold_sigma=threshold_sigma, completeness=0.5, fluxes=fluxes, snr=snr, **labels
+        )
+
+    @functools.cached_property
+    def censor(self) -> AbstractCensor:
+        surface = SkySurface.through(list(self.snr), np.isfinite(self.flux_limit), self.grid)
+        return TabulatedCensor(np.array(self.threshold_sigma, float), self.fluxes, surface)

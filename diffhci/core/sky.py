@@ -74,6 +74,11 @@ class SkyGrid:
         half = math.ceil(radius_mas / pixel_scale_mas)
         return cls((2 * half + 1, 2 * half + 1), (half, half), pixel_scale_mas)
 
+    @classmethod
+    def round_centre(cls, shape: tuple[int, ...], pixel_scale_mas: float) -> Self:
+        """With the star on the middle pixel."""
+        return cls((shape[0], shape[1]), (shape[1] // 2, shape[0] // 2), pixel_scale_mas)
+
     def offsets_mas(self) -> np.ndarray:
         """The sky offset of every pixel, shaped ``[y, x, 2]``."""
         return offset_from_pixel(pixel_positions(self.shape), np.array(self.star_xy), self.pixel_scale_mas)

@@ -1,11 +1,28 @@
 """What a likelihood term needs to know of a source."""
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 
 class Source(Protocol):
     def offset_mas(self, epoch_mjd: Any) -> Any:
-        """East and north of the star, along a last axis of two."""
+        """East and north of the star and all that orbits nearer to it, along a last axis of two."""
 
-    def flux_in(self, band: str) -> Any:
+    def flux_in(self, band: str, epoch_mjd: Any) -> Any:
         """The source's own flux, before any mask."""
+
+    def pull_inside(self, other: Any) -> Any:
+        """The share of its own motion by which it moves the star, if it lies inside the other's orbit. Else zero."""
+
+
+def from_star(sources: Sequence[Source], motions: Sequence[Any]) -> list[Any]:
+    """Offsets or velocities relative to the star, from Jacobi's: inner planets move the star under outer ones."""
+    pairs = list(zip(sources, motions, strict=True))
+    return [
+        sum((inner.pull_inside(source) * moved for j, (inner, moved) in enumerate(pairs) if j != k), motion)
+        for k, (source, motion) in enumerate(pairs)
+    ]
+
+
+def offsets_from_star(sources: Sequence[Source], epoch_mjd: Any) -> list[Any]:
+    return from_star(sources, [source.offset_mas(epoch_mjd) for source in sources])

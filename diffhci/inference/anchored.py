@@ -1,74 +1,101 @@
-"""Coordinates in which an imaged orbit is easy to sample.
+"""Coordinates in which an orbit is easy to sample.
 
-Seven unbounded numbers stand for the six elements:
+Six numbers stand for the six elements. All describe the planet on an anchor date, in the middle of the data:
 
-- the planet's east and north offsets on an anchor date, which the data fix;
-- a vector whose length gives the eccentricity and whose direction is the eccentric anomaly on that date;
-- a vector along the line of sight, in the frame that turns with the planet. Its length means nothing.
+- the log of its separation if it is imaged, and otherwise of its period to the power 2/3;
+- its position angle;
+- its depth behind the plane of the sky, as the inverse sinh of that over the separation;
+- its heading: the angle by which its motion tips out of the sky, about the line to the star;
+- a vector whose length gives the eccentricity, and whose direction is the eccentric anomaly.
 
-No angle has an edge, and neither a circular nor a face-on orbit is singular.
+The two angles go round without an edge, and neither a circular nor a face-on orbit is singular. Setting the first
+two numbers to a measured position is the scale-and-rotate step of Blunt et al. (2017, AJ 153, 229).
 """
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from diffhci.core.sky import polar_from_offset
 from diffhci.orbits.kepler import eccentric_anomaly
-from diffhci.orbits.orbit import REFERENCE_MJD, Orbit, period_days
 
-SIZE = 7
-_POSITION_UNIT_MAS = 10.0
-_LENGTH_SIGMA = 0.12
+SIZE, ANGLE, DEPTH, HEADING = range(4)
+PERIODIC, MIRRORED = (ANGLE, HEADING), (DEPTH, HEADING)
+"""The coordinates that wrap round, and those whose change of sign reflects the orbit in the plane of the sky."""
 
 
-def to_orbit(
-    coordinates: Float[Array, "7"], anchor_mjd: float, mtot_msun: Any, parallax_mas: Any, ecc_range: tuple[Any, Any]
-) -> tuple[Orbit, Array]:
-    """The orbit, and the log density of the coordinates, up to a constant.
+class Shape(NamedTuple):
+    """An orbit but for its period. ``phase`` is in turns since periastron, on the anchor date."""
 
-    That density holds for orbits that are uniform in ``log(sma_au)``, ``ecc`` and ``tau``, and isotropic.
+    sma_au: Any
+    ecc: Any
+    inc_deg: Any
+    aop_deg: Any
+    pan_deg: Any
+    phase: Any
+
+
+class Chart(eqx.Module):
+    """``ecc_range`` holds the ends of the eccentricity's prior. If it is fixed, the anomaly is a third angle.
+
+    ``mass_msun`` need only be near the total mass.
     """
-    sep_mas, pa_deg = polar_from_offset(_POSITION_UNIT_MAS * coordinates[:2])
-    squared = jnp.sum(coordinates[2:4] ** 2)
-    ecc = ecc_range[0] - (ecc_range[1] - ecc_range[0]) * jnp.expm1(-squared / 2)
-    anomaly = jnp.arctan2(coordinates[3], coordinates[2])
-    length = jnp.linalg.norm(coordinates[4:])
-    outward, forward, normal = coordinates[4:] / length
-    latitude = jnp.arctan2(outward, forward)  # the planet's angle from the node
-    distance = 1 - ecc * jnp.cos(anomaly)
-    sma_au = sep_mas / (parallax_mas * distance * jnp.hypot(forward, normal))
-    mean_anomaly = anomaly - ecc * jnp.sin(anomaly)
-    orbit = Orbit(
-        sma_au=sma_au,
-        ecc=ecc,
-        inc_deg=jnp.degrees(jnp.arctan2(jnp.hypot(outward, forward), normal)),
-        aop_deg=jnp.degrees(latitude - _true_anomaly(anomaly, ecc)) % 360,
-        pan_deg=(pa_deg - jnp.degrees(jnp.arctan2(outward * normal, forward))) % 360,
-        tau=((anchor_mjd - REFERENCE_MJD) / period_days(sma_au, mtot_msun) - mean_anomaly / (2 * jnp.pi)) % 1,
-        mtot_msun=mtot_msun,
-        parallax_mas=parallax_mas,
-    )
-    spare = -0.5 * (jnp.log(length) / _LENGTH_SIGMA) ** 2
-    return orbit, -2 * jnp.log(sep_mas) - squared / 2 + jnp.log(distance) + spare
 
+    parallax_mas: Any
+    mass_msun: Any
+    ecc_range: tuple[Any, Any]
+    imaged: Any
+    fixed_ecc: bool = eqx.field(static=True)
 
-def from_orbit(orbit: Orbit, anchor_mjd: float, ecc_range: tuple[Any, Any]) -> Float[Array, "7"]:
-    """The inverse of :func:`to_orbit`. An eccentricity outside the range moves just inside it."""
-    phase = (anchor_mjd - REFERENCE_MJD) / period_days(orbit.sma_au, orbit.mtot_msun) - orbit.tau
-    anomaly = eccentric_anomaly(2 * jnp.pi * phase, orbit.ecc)
-    share = jnp.clip((orbit.ecc - ecc_range[0]) / (ecc_range[1] - ecc_range[0]), 1e-4, 1 - 1e-4)
-    radius = jnp.sqrt(-2 * jnp.log1p(-share))
-    latitude, inc = jnp.radians(orbit.aop_deg) + _true_anomaly(anomaly, orbit.ecc), jnp.radians(orbit.inc_deg)
-    shape = radius * jnp.array([jnp.cos(anomaly), jnp.sin(anomaly)])
-    sight = jnp.array([jnp.sin(inc) * jnp.sin(latitude), jnp.sin(inc) * jnp.cos(latitude), jnp.cos(inc)])
-    return jnp.concatenate([orbit.offset_mas(anchor_mjd) / _POSITION_UNIT_MAS, shape, sight])
+    @property
+    def size(self) -> int:
+        return 6 - self.fixed_ecc
 
+    def shape(self, coordinates: Float[Array, " coordinate"]) -> tuple[Shape, Array]:
+        """The orbit, and the log density of the coordinates.
 
-def mirror(coordinates: Float[Array, "7"]) -> Float[Array, "7"]:
-    """The orbit reflected in the plane of the sky, which draws the same track."""
-    return coordinates * jnp.array([1, 1, 1, 1, -1, -1, 1])
+        That holds for isotropic orbits at any phase, with a density of one in ``log(sma_au)`` and in ``ecc``.
+        """
+        size, angle, depth, heading = coordinates[:4]
+        low, high = self.ecc_range
+        if self.fixed_ecc:
+            ecc, anomaly, log_density = low, coordinates[4], 0.0
+        else:
+            squared = coordinates[4] ** 2 + coordinates[5] ** 2
+            ecc, anomaly = low - (high - low) * jnp.expm1(-squared / 2), jnp.arctan2(coordinates[5], coordinates[4])
+            log_density = jnp.log(high - low) - squared / 2
+        # The line of sight, in the frame that turns with the planet.
+        projection, distance = 1 / jnp.cosh(depth), 1 - ecc * jnp.cos(anomaly)
+        outward, forward, normal = jnp.tanh(depth), projection * jnp.sin(heading), projection * jnp.cos(heading)
+        shape = Shape(
+            sma_au=jnp.exp(size) / self._per_au(distance * projection),
+            ecc=ecc,
+            inc_deg=jnp.degrees(jnp.arctan2(jnp.sqrt(outward**2 + forward**2), normal)),
+            aop_deg=jnp.degrees(jnp.arctan2(outward, forward) - _true_anomaly(anomaly, ecc)) % 360,
+            pan_deg=jnp.degrees(angle - jnp.arctan2(outward * normal, forward)) % 360,
+            phase=(anomaly - ecc * jnp.sin(anomaly)) / (2 * jnp.pi),
+        )
+        return shape, log_density + jnp.log(distance * projection**2 / 2) - 3 * math.log(2 * math.pi)
+
+    def coordinates(self, shape: Shape) -> Float[Array, " coordinate"]:
+        """The inverse of :meth:`shape`."""
+        anomaly = eccentric_anomaly(2 * jnp.pi * shape.phase, shape.ecc)
+        latitude, inc = jnp.radians(shape.aop_deg) + _true_anomaly(anomaly, shape.ecc), jnp.radians(shape.inc_deg)
+        outward, forward, normal = jnp.sin(inc) * jnp.sin(latitude), jnp.sin(inc) * jnp.cos(latitude), jnp.cos(inc)
+        projection = jnp.sqrt(forward**2 + normal**2)
+        size = jnp.log(shape.sma_au * self._per_au((1 - shape.ecc * jnp.cos(anomaly)) * projection))
+        angle = jnp.radians(shape.pan_deg) + jnp.arctan2(outward * normal, forward)
+        place = [size, angle, jnp.arcsinh(outward / projection), jnp.arctan2(forward, normal)]
+        if self.fixed_ecc:
+            return jnp.stack([*place, anomaly])
+        low, high = self.ecc_range
+        radius = jnp.sqrt(-2 * jnp.log1p(-(shape.ecc - low) / (high - low)))
+        return jnp.stack([*place, radius * jnp.cos(anomaly), radius * jnp.sin(anomaly)])
+
+    def _per_au(self, on_sky: Array) -> Array:
+        return jnp.where(self.imaged, self.parallax_mas * on_sky, self.mass_msun ** (-1 / 3))
 
 
 def _true_anomaly(anomaly: Array, ecc: Any) -> Array:

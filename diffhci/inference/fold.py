@@ -1,25 +1,28 @@
-"""Draws with the mirror mode folded and each angle unwrapped, as summaries and diagnostics need."""
+"""Draws with equal mirror images folded together and each angle unwrapped, as summaries and diagnostics need."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from diffhci.inference.priors import TURNS, site
+from diffhci.inference.sites import TURNS, site
 
 
-def folded(draws: Mapping[str, np.ndarray], orbit_names: Iterable[str]) -> dict[str, np.ndarray]:
-    """Each orbit's node within 90 degrees of one centre, and each angle within half a turn of its mean."""
+def folded(
+    draws: Mapping[str, np.ndarray], orbit_names: Iterable[str], mirrored: Iterable[Sequence[str]]
+) -> dict[str, np.ndarray]:
+    """Each angle within half a turn of its mean.
+
+    Each set of ``mirrored`` orbits is reflected where that brings the first one's node nearer to its usual side.
+    """
     result = dict(draws)
-    for name in orbit_names:
-        node, argument = site(name, "pan_deg"), site(name, "aop_deg")
-        centre = _circular_mean(draws[node], 180)
-        if np.mean(np.cos(np.radians(draws[node] - centre))) < -0.2:  # a prior or data prefer the other image
-            centre += 180
-        flip = 180 * np.round((centre - draws[node]) / 180)
-        result[node], result[argument] = draws[node] + flip, draws[argument] + flip
-        for element in ("aop_deg", "tau"):
-            values, period = result[site(name, element)], TURNS[element]
-            result[site(name, element)] = values + period * np.round((_circular_mean(values, period) - values) / period)
+    for names in mirrored:
+        node = draws[site(names[0], "pan_deg")]
+        flip = 180 * np.round((_circular_mean(node, 180) - node) / 180)
+        for label in (site(name, element) for name in names for element in ("aop_deg", "pan_deg")):
+            result[label] = draws[label] + flip
+    for label, period in ((site(name, element), period) for name in orbit_names for element, period in TURNS.items()):
+        values = result[label]
+        result[label] = values + period * np.round((_circular_mean(values, period) - values) / period)
     return result
 
 

@@ -1,62 +1,105 @@
-"""The standard model: one planet's orbit and flux, seen in maps and missed by limits."""
+"""The standard model: a star and its planets, seen through every kind of data."""
 
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import equinox as eqx
 import jax
-import jax.numpy as jnp
-import numpy as np
 import numpyro
-import numpyro.distributions as dist
 
-from diffhci.core.likelihood_map import Alignment, LikelihoodMap, map_log_likelihood
-from diffhci.core.limits import AbstractLimits
-from diffhci.core.spline import SkySurface
-from diffhci.inference.priors import sample_orbit
+from diffhci.core.source import offsets_from_star
+from diffhci.inference.astrometry import Astrometry
+from diffhci.inference.fluxes import AbstractFluxes
+from diffhci.inference.hipparcos_gaia import Abscissae, ProperMotions
+from diffhci.inference.images import Images
+from diffhci.inference.priors import MasslessOrbit, Prior, coplanar, non_crossing, variable
+from diffhci.inference.sites import require, site
+from diffhci.inference.velocities import Velocities
+from diffhci.orbits.planet import MSUN_PER_MJUP, Planet
 
-_FLUX_PRIOR_WIDTH = 10.0
+ASTROMETRY_TERMS = ("north_deg", "scale", "jitter_mas")
+VELOCITY_TERMS = ("jitter_ms", "offset_ms")
 
 
-def flux_scales(
-    maps: Sequence[LikelihoodMap], limits: Sequence[AbstractLimits], groups: Sequence[int], found: np.ndarray
-) -> np.ndarray:
-    """For each group, the width of a half-normal prior that is flat over all that the data allow.
+def instrument_site(term: str, instrument: str) -> str:
+    return f"{term}_{re.sub(r'[^A-Za-z0-9_]', '_', instrument)}"
 
-    ``found`` is, for each map, the size of the flux and error along the starting track.
+
+class SystemModel(eqx.Module):
+    """A NumPyro model. As a pytree, it compiles once for all data of one shape.
+
+    Attributes:
+        priors: By planet and then by element, with ``mass_mjup`` for those that have a mass.
+        star: Priors on ``mass_msun`` and ``parallax_mas``, and on ``age_myr`` if the fluxes need it.
+        instruments: Priors by term, such as ``north_deg``, and then by instrument.
+        alike: Sets of planets that nothing tells apart. Their names go outwards, lest they swap.
     """
-    typical = [5 * np.median(m.sigma[m.seen]) for m in maps] + [np.nanmedian(limit.flux_limit) for limit in limits]
-    sizes = np.fmax(typical, np.pad(found, (0, len(limits))))
-    return _FLUX_PRIOR_WIDTH * np.array([sizes[np.equal(groups, group)].max() for group in range(max(groups) + 1)])
 
+    names: tuple[str, ...] = eqx.field(static=True)
+    priors: Mapping[str, Mapping[str, Prior]]
+    star: Mapping[str, Prior]
+    images: Images | None = None
+    fluxes: Mapping[str, AbstractFluxes] = eqx.field(default_factory=dict)
+    astrometry: Astrometry | None = None
+    velocities: Velocities | None = None
+    star_motions: tuple[ProperMotions | Abscissae, ...] = ()
+    instruments: Mapping[str, Mapping[str, Prior]] = eqx.field(default_factory=dict)
+    coplanar_deg: float | None = None
+    non_crossing: bool = eqx.field(static=True, default=False)
+    alike: tuple[tuple[str, ...], ...] = eqx.field(static=True, default=())
 
-def planet_model(
-    maps: Sequence[LikelihoodMap],
-    limits: Sequence[AbstractLimits],
-    groups: Sequence[int],
-    orbit_priors: Mapping[str, Any],
-    flux_prior: dist.Distribution,
-) -> Callable[[], None]:
-    """A NumPyro model. ``groups`` indexes ``flux`` for each map and then each limit.
+    def __call__(self) -> None:
+        planets = self._planets()
+        if self.images is not None:
+            age_myr = variable("age_myr", self.star["age_myr"]) if "age_myr" in self.star else None
+            dates_mjd, named = self.images.dates_mjd, zip(self.names, planets, strict=True)
+            fluxes = [self.fluxes[name].sample(name, planet, dates_mjd, age_myr) for name, planet in named]
+            self.images.observe(offsets_from_star(planets, dates_mjd), fluxes)
+        if self.astrometry is not None:
+            calibration = self.calibration(ASTROMETRY_TERMS, variable)
+            numpyro.factor("astrometry", self.astrometry.log_likelihood(planets, **calibration))
+        if self.velocities is not None:
+            calibration = self.calibration(VELOCITY_TERMS, variable)
+            numpyro.factor("velocities", self.velocities.log_likelihood(planets, **calibration))
+            for name, (mean, error) in self.velocities.residuals(planets, **calibration)[2].items():
+                variable(instrument_site("offset_ms", name), mean + error * jax.random.normal(numpyro.prng_key()))
+        for k, term in enumerate(self.star_motions):
+            numpyro.factor(f"star_motion_{k}", term.log_likelihood(planets))
 
-    Each map's star position, north and scale are sampled where they are uncertain.
-    """
-    dates_mjd = np.array([m.date() for m in maps] + [limit.date() for limit in limits])
-    surfaces = SkySurface.stack([m.surface for m in maps], [m.grid for m in maps]) if maps else None
-    ties = np.array([[m.alignment.star_mas, m.alignment.north_deg, m.alignment.scale] for m in maps])
+    def calibration(self, terms: tuple[str, ...], value: Callable[[str, Prior], Any]) -> dict[str, dict[str, Any]]:
+        """The keywords of a likelihood, given a function from each variable's name and prior to its value."""
+        return {
+            term: {name: value(instrument_site(term, name), prior) for name, prior in self.instruments[term].items()}
+            for term in terms
+            if self.instruments.get(term)
+        }
 
-    def on_map(surface: SkySurface, offset_mas: Any, flux: Any, tie: Any, errors: Any) -> Any:
-        return map_log_likelihood(surface, Alignment(*tie).apply(offset_mas, errors), flux)
-
-    def model() -> None:
-        offsets_mas = sample_orbit("", **orbit_priors).offset_mas(dates_mjd)
-        fluxes = jnp.atleast_1d(numpyro.sample("flux", flux_prior))[np.array(groups)]
-        if surfaces is not None:
-            errors = jnp.zeros((len(maps), 4))
-            if ties.any():
-                errors = numpyro.sample("_alignment", dist.Normal(errors).to_event(2))
-            each = jax.vmap(on_map)(surfaces, offsets_mas[: len(maps)], fluxes[: len(maps)], ties, errors)
-            numpyro.factor("maps", each.sum())
-        for k, limit in enumerate(limits, len(maps)):
-            numpyro.factor(f"limits_{k}", limit.log_prob_missed(offsets_mas[k], fluxes[k]))
-
-    return model
+    def _planets(self) -> list[Planet]:
+        masses = {n: variable(site(n, "mass_mjup"), p["mass_mjup"]) for n, p in self.priors.items() if "mass_mjup" in p}
+        alone = self.names == ("",)
+        star_msun = variable("mtot_msun" if alone and not masses else "star_mass_msun", self.star["mass_msun"])
+        parallax_mas = variable("parallax_mas", self.star["parallax_mas"])
+        shapes = {}
+        for name in self.names:
+            priors = {element: prior for element, prior in self.priors[name].items() if element != "mass_mjup"}
+            shapes[name] = MasslessOrbit(name, priors, parallax_mas, star_msun + MSUN_PER_MJUP * masses.get(name, 0))
+        orbits = {}
+        for name, shape in shapes.items():
+            within = (m * (shapes[n].sma_au <= shape.sma_au) for n, m in masses.items() if shapes[n].bound)
+            orbits[name] = shape.about(mtot_msun := star_msun + MSUN_PER_MJUP * sum(within))
+            if masses or not alone:
+                variable(site(name, "mtot_msun"), mtot_msun)
+            if not alone:
+                variable(site(name, "parallax_mas"), parallax_mas)
+        for name, mass in masses.items():
+            require(site(name, "mass"), mass >= 0)
+        for names in self.alike:
+            for inner, outer in itertools.pairwise(name for name in names if orbits[name].bound):
+                require(f"{inner}_inside_{outer}", orbits[inner].sma_au < orbits[outer].sma_au)
+        if self.coplanar_deg is not None:
+            coplanar(list(orbits.values()), self.coplanar_deg)
+        if self.non_crossing:
+            non_crossing(list(orbits.values()))
+        return [Planet(orbits[name], mass_mjup=masses.get(name)) for name in self.names]

@@ -1,75 +1,52 @@
-"""NumPyro's NUTS on several chains at once, in rounds that the caller may stop."""
+"""One step of NumPyro's NUTS, with a metric, a step size and a greatest depth that need no new compilation."""
 
-import concurrent.futures
-import functools
-import os
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
-import numpy as np
-from jaxtyping import Array
-from numpyro.infer.hmc import hmc
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+from numpyro.infer import hmc_util
 
-from diffhci.core.progress import track
-from diffhci.inference.target import Target
-
-STEPS_PER_CALL = 250
-
-type Draws = dict[str, np.ndarray]
-"""Arrays shaped ``[chain, draw, ...]``."""
+MAX_DEPTH = 8
 
 
-def rounds(target: Target, *, n_chains: int, n_warmup: int, n_draws: int, seed: int) -> Iterator[tuple[Draws, Draws]]:
-    """After each further ``n_draws`` per chain: all the variables so far, and the sampler's statistics.
+class Step(NamedTuple):
+    """``last_gradient`` is the potential's, at the far end of the trajectory and along the step's axes."""
 
-    Chains run in threads, which needs no change to JAX's device settings.
-    """
-    warmup_calls, calls = (-(-count // STEPS_PER_CALL) for count in (n_warmup, n_draws))
-    init_kernel, sample_kernel = hmc(potential_fn=target.potential, algo="NUTS")
-
-    @jax.jit
-    def start(point: Array, key: Array) -> Any:
-        settings = {"dense_mass": True, "target_accept_prob": 0.9, "step_size": 0.01}
-        return init_kernel(point, warmup_calls * STEPS_PER_CALL, rng_key=key, trajectory_length=None, **settings)
-
-    @jax.jit
-    def advance(state: Any) -> tuple[Any, tuple[Array, Array, dict[str, Array]]]:
-        def step(state: Any, _: None) -> tuple[Any, Any]:
-            state = sample_kernel(state)
-            stats = {"diverging": state.diverging, "energy": state.energy, "n_steps": state.num_steps}
-            return state, (state.z, jax.random.fold_in(state.rng_key, 0), stats | {"lp": -state.potential_energy})
-
-        return jax.lax.scan(step, state, length=STEPS_PER_CALL)
-
-    keys = jax.random.split(jax.random.key(seed + 1), n_chains)
-    states = [start(point, key) for point, key in zip(target.starts(n_chains, seed), keys, strict=True)]
-    compiled = advance.lower(states[0]).compile()
-    variables = jax.jit(jax.vmap(target.variables))
-    history: list[list[Any]] = [[] for _ in states]
-    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-        for _ in track(range(warmup_calls), "Warming up NUTS"):
-            states = [state for state, _ in pool.map(functools.partial(_call, compiled), states)]
-        while True:
-            for _ in track(range(calls), "Sampling"):
-                for chain, (state, (points, keys, stats)) in enumerate(
-                    pool.map(functools.partial(_call, compiled), states)
-                ):
-                    states[chain] = state
-                    history[chain].append(jax.device_get((*variables(points, keys), stats)))
-            yield _within_bounds(history)
+    point: Any
+    acceptance: Any
+    diverging: Any
+    n_steps: Any
+    energy: Any
+    last_gradient: Any
 
 
-def _call(function: Callable[[Any], Any], state: Any) -> Any:
-    with jax.enable_x64(True):  # the setting is local to each thread
-        return jax.block_until_ready(function(state))
+def nuts_step(
+    potential: Callable[[Array], Array],
+    depth: Array,
+    point: Float[Array, " coordinate"],
+    value: Array,
+    gradient: Array,
+    axes: Float[Array, "coordinate axis"],
+    size: Array,
+    seed: Array,
+) -> Step:
+    """``value`` and ``gradient`` are the potential's at ``point``. The inverse mass matrix is ``axes @ axes.T``."""
 
+    def moved(along: Array) -> Array:
+        return point + jnp.sum(axes * along, axis=1)
 
-def _within_bounds(history: list[list[Any]]) -> tuple[Draws, Draws]:
-    """Each chain less its draws beyond the priors' bounds, cut to the shortest."""
-    chains = [jax.tree.map(lambda *parts: np.concatenate(parts), *calls) for calls in history]
-    count = min(inside.sum() for _, inside, _ in chains)
-    kept = [
-        jax.tree.map(lambda x, inside=inside: x[inside][:count], (values, stats)) for values, inside, stats in chains
-    ]
-    return jax.tree.map(lambda *parts: np.stack(parts), *kept)
+    kinetic, unit = hmc_util.euclidean_kinetic_energy, jnp.ones_like(point)
+    _, leapfrog = hmc_util.velocity_verlet(lambda along: potential(moved(along)), kinetic)
+    push, key = jax.random.split(jax.random.key(seed))
+    start = hmc_util.IntegratorState(0 * unit, jax.random.normal(push, point.shape), value, gradient @ axes)
+    tree = hmc_util.build_tree(leapfrog, kinetic, start, unit, size, key, max_tree_depth=(depth, MAX_DEPTH))
+    return Step(
+        moved(tree.z_proposal),
+        tree.sum_accept_probs / tree.num_proposals,
+        tree.diverging,
+        tree.num_proposals,
+        tree.z_proposal_energy,
+        tree.z_left_grad + tree.z_right_grad - start.z_grad,
+    )

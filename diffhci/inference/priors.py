@@ -1,55 +1,25 @@
-"""Priors on an orbit, as one line of a NumPyro model."""
+"""Priors on orbits, each as one line of a NumPyro model."""
 
-import contextlib
-import contextvars
-import dataclasses
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpyro
 import numpyro.distributions as dist
-from jaxtyping import Array
 
-from diffhci.inference import anchored
-from diffhci.orbits.orbit import Orbit
+from diffhci.inference.anchored import Chart
+from diffhci.inference.distributions import RANGES, AnchoredPrior, Ring, bounds
+from diffhci.inference.sites import ELEMENTS, TURNS, plan_for, require, site
+from diffhci.orbits.orbit import REFERENCE_MJD, Orbit, period_days
+from diffhci.orbits.unbound import Absent, Background
 
-type Prior = dist.Distribution | float
-
-ELEMENTS = tuple(field.name for field in dataclasses.fields(Orbit))
-TURNS = {"aop_deg": 360.0, "pan_deg": 360.0, "tau": 1.0}
-"""The elements that wrap round, and their periods."""
+type Prior = Any
+"""A NumPyro distribution, or a value: a number, or one that the model has sampled."""
 
 DEFAULT_SMA_AU = (0.001, 1e4)
-_WALL = 0.02
-
-
-def site(name: str, variable: str) -> str:
-    return f"{name}_{variable}" if name else variable
-
-
-@dataclasses.dataclass
-class OrbitSites:
-    """What :func:`sample_orbit` is told of, and tells, a sampler that is watching.
-
-    Attributes:
-        anchors_mjd: For each orbit that is to be sampled in anchored coordinates, its anchor date.
-        priors: Each orbit's priors, by element. None is the isotropic or uniform default.
-    """
-
-    anchors_mjd: Mapping[str, float] = dataclasses.field(default_factory=dict)
-    priors: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
-
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        token = _SITES.set(self)
-        try:
-            yield
-        finally:
-            _SITES.reset(token)
-
-
-_SITES: contextvars.ContextVar[OrbitSites] = contextvars.ContextVar("orbit_sites")
+BACKGROUND_MOTION_MAS_YR = 5.0
+"""The standard deviation of a background star's own proper motion, along each axis."""
 
 
 def sample_orbit(
@@ -69,86 +39,86 @@ def sample_orbit(
     Each prior is a NumPyro distribution, or a value that fixes the element. The defaults are orbitize!'s:
     log-uniform from 0.001 to 10,000 au, uniform in eccentricity and phase, and isotropic.
 
-    Under :func:`diffhci.sample` the same prior is sampled in coordinates that suit images, unless one of
-    the six elements is fixed. Under any other sampler the elements are plain sites.
+    Under :func:`diffhci.sample` the same prior is sampled in coordinates that suit the data, unless ``tau`` has a
+    prior or an element other than ``ecc`` is fixed. Under any other sampler the elements are plain sites.
     """
-    priors = {
-        "sma_au": dist.LogUniform(*DEFAULT_SMA_AU) if sma_au is None else sma_au,
-        "ecc": dist.Uniform(0.0, 1.0) if ecc is None else ecc,
-        "inc_deg": inc_deg,
-        "aop_deg": aop_deg,
-        "pan_deg": pan_deg,
-        "tau": tau,
-    }
-    star = {"mtot_msun": mtot_msun, "parallax_mas": parallax_mas}
-    sites = _SITES.get(OrbitSites())
-    sites.priors[name] = priors | star
-    mass, parallax = (_plain_site(name, element, prior) for element, prior in star.items())
-    if name in sites.anchors_mjd:
-        return _anchored_sites(name, priors, sites.anchors_mjd[name], mass, parallax)
-    return Orbit(*(*(_plain_site(name, element, prior) for element, prior in priors.items()), mass, parallax))
+    mass, parallax = variable(site(name, "mtot_msun"), mtot_msun), variable(site(name, "parallax_mas"), parallax_mas)
+    priors = dict(zip(ELEMENTS, (sma_au, ecc, inc_deg, aop_deg, pan_deg, tau), strict=False))
+    return MasslessOrbit(name, priors, parallax, mass).about(mass)
 
 
-def can_anchor(priors: Mapping[str, Any]) -> bool:
-    """Whether none of the six elements is fixed."""
-    return all(
-        priors.get(element) is None or isinstance(priors[element], dist.Distribution) for element in ELEMENTS[:6]
-    )
-
-
-def support(prior: dist.Distribution) -> tuple[Any, Any]:
-    return getattr(prior.support, "lower_bound", -jnp.inf), getattr(prior.support, "upper_bound", jnp.inf)
-
-
-def ecc_range(prior: dist.Distribution) -> tuple[Any, Any]:
-    low, high = support(prior)
-    return jnp.maximum(low, 0.0), jnp.minimum(high, 1 - 1e-9)
-
-
-def _plain_site(name: str, element: str, prior: Prior | None) -> Any:
-    label = site(name, element)
+def variable(label: str, prior: Prior) -> Any:
+    """A named variable of the model, sampled or fixed."""
     if isinstance(prior, dist.Distribution):
         return numpyro.sample(label, prior)
-    if prior is not None:
-        return numpyro.deterministic(label, jnp.asarray(prior, float))
-    if element == "inc_deg":
-        return numpyro.deterministic(
-            label, jnp.degrees(jnp.arccos(numpyro.sample(f"_{label}", dist.Uniform(-1.0, 1.0))))
-        )
-    # The direction of a point in the plane has no edge for a sampler to stop at.
-    point = numpyro.sample(f"_{label}", dist.Normal(jnp.zeros(2)).to_event(1))
-    numpyro.factor(f"_{label}_ring", 4 * jnp.log(jnp.sum(point**2)))
-    return numpyro.deterministic(label, jnp.arctan2(point[1], point[0]) / (2 * jnp.pi) % 1 * TURNS[element])
+    return numpyro.deterministic(label, jnp.asarray(prior, float))
 
 
-def _anchored_sites(name: str, priors: dict[str, Any], anchor_mjd: float, mass: Any, parallax: Any) -> Orbit:
-    """A bound on an element is a curved wall in these coordinates, which NUTS would hit as a divergence.
+class MasslessOrbit:
+    """An orbit that is sampled before its total mass is known, since that depends on which planets lie inside it."""
 
-    So the density falls steeply but smoothly beyond it, and ``_{name}_inside`` marks the draws to keep.
-    Those follow the bounded prior exactly.
-    """
-    coordinates = numpyro.sample(
-        f"_{site(name, 'anchored')}", dist.Normal(jnp.zeros(anchored.SIZE)).to_event(1).mask(False)
-    )
-    orbit, log_density = anchored.to_orbit(coordinates, anchor_mjd, mass, parallax, ecc_range(priors["ecc"]))
-    outside: Array = jnp.zeros(())
-    for element, prior in priors.items():
-        value = getattr(orbit, element)
+    def __init__(self, name: str, priors: Mapping[str, Prior | None], parallax_mas: Any, least_msun: Any) -> None:
+        self._name, self._parallax_mas, self._plan = name, parallax_mas, plan_for(name)
+        chosen = {"sma_au": dist.LogUniform(*DEFAULT_SMA_AU), "ecc": dist.Uniform(0.0, 1.0)}
+        chosen |= {element: prior for element, prior in priors.items() if prior is not None}
+        free = {element: prior for element, prior in chosen.items() if isinstance(prior, dist.Distribution)}
+        if name in self._plan.anchors_mjd and "tau" not in chosen and chosen.keys() - free.keys() <= {"ecc"}:
+            self._values = self._anchored(free, chosen["ecc"], least_msun)
+        else:
+            self._values = {element: self._plain(element, chosen.get(element)) for element in ELEMENTS[:6]}
+        self.sma_au, self.bound = self._values["sma_au"], self._plan.rival != name
+
+    def about(self, mtot_msun: Any) -> Orbit:
+        name, plan, values = self._name, self._plan, dict(self._values)
+        require(site(name, "positive"), (mtot_msun > 0) & (self._parallax_mas > 0))
+        if "phase" in values:
+            turns = (plan.anchors_mjd[name] - REFERENCE_MJD) / period_days(self.sma_au, mtot_msun)
+            values["tau"] = numpyro.deterministic(site(name, "tau"), (turns - values.pop("phase")) % 1)
+        values |= {"mtot_msun": mtot_msun, "parallax_mas": self._parallax_mas}
+        if self.bound:
+            return Orbit(**values)
+        if plan.drift is None:
+            return Absent(**values)
+        motion = numpyro.sample("_background_motion", dist.Normal(jnp.zeros(2), BACKGROUND_MOTION_MAS_YR).to_event(1))
+        return Background(**values, anchor_mjd=plan.anchors_mjd[name], drift=plan.drift, motion_mas_yr=motion)
+
+    def _anchored(self, free: Mapping[str, dist.Distribution], ecc: Prior, mass_msun: Any) -> dict[str, Any]:
+        name, ends = self._name, bounds("ecc", ecc) if "ecc" in free else (jnp.asarray(ecc, float),) * 2
+        chart = Chart(self._parallax_mas, mass_msun, ends, self._plan.imaged[name], "ecc" not in free)
+        prior = AnchoredPrior(chart, free)
+        shape, _, inside = prior.elements(numpyro.sample(f"_{site(name, 'anchored')}", prior))
+        require(site(name, "bounds"), inside)
+        for element in ELEMENTS[:5]:
+            numpyro.deterministic(site(name, element), getattr(shape, element))
+        return shape._asdict()
+
+    def _plain(self, element: str, prior: Prior | None) -> Any:
+        label = site(self._name, element)
         if prior is not None:
-            low, high = support(prior)
-            if element in TURNS:
-                centre = (low + high) / 2 if hasattr(prior.support, "upper_bound") else prior.mean
-                value = (value - centre + TURNS[element] / 2) % TURNS[element] + centre - TURNS[element] / 2
-            bounded = jnp.clip(value, low, high)
-            log_density += prior.log_prob(bounded)
-            if element == "sma_au":
-                log_density += jnp.log(bounded)
-                outside += jnp.log(value / bounded) ** 2
-            else:
-                outside += ((value - bounded) / TURNS.get(element, 360.0) * 2 * jnp.pi) ** 2
-            if element == "inc_deg":
-                log_density -= jnp.log(jnp.sin(jnp.radians(value)))
-        numpyro.deterministic(site(name, element), value)
-    numpyro.factor(f"_{site(name, 'prior')}", log_density - outside / (2 * _WALL**2))
-    numpyro.deterministic(f"_{site(name, 'inside')}", outside == 0)
-    return orbit
+            value = variable(label, prior)
+            if element not in RANGES:
+                return value
+            require(label, jnp.clip(value, *RANGES[element]) == value)
+            return jnp.clip(value, *RANGES[element])
+        if element == "inc_deg":
+            return variable(label, jnp.degrees(jnp.arccos(numpyro.sample(f"_{label}", dist.Uniform(-1.0, 1.0)))))
+        point = numpyro.sample(f"_{label}", Ring())
+        return variable(label, jnp.arctan2(point[1], point[0]) / (2 * jnp.pi) % 1 * TURNS[element])
+
+
+def coplanar(orbits: Sequence[Orbit], sigma_deg: Any) -> None:
+    """Hold each orbit's pole near the first one's, within ``sigma_deg`` along each axis (Fisher's distribution).
+
+    It replaces the isotropic prior of all but the first, so give ``inc_deg`` and ``pan_deg`` priors to that alone.
+    """
+    bound, sharpness = [orbit for orbit in orbits if orbit.bound], jnp.radians(sigma_deg) ** -2
+    for k, orbit in enumerate(bound[1:]):
+        apart = jnp.sum((orbit.pole() - bound[0].pole()) ** 2) / 2
+        numpyro.factor(f"_coplanar_{k}", jnp.log(-2 * sharpness / jnp.expm1(-2 * sharpness)) - sharpness * apart)
+
+
+def non_crossing(orbits: Sequence[Orbit]) -> None:
+    """Allow only systems in which each orbit's apastron lies inside the next one's periastron."""
+    pairs = itertools.combinations([orbit for orbit in orbits if orbit.bound], 2)
+    clear = [abs(a.sma_au - b.sma_au) > a.sma_au * a.ecc + b.sma_au * b.ecc for a, b in pairs]
+    require("non_crossing", jnp.array(clear, bool))

@@ -1,103 +1,102 @@
-"""A NumPyro model as a density on one flat vector, with its orbits anchored on tracks."""
+"""A NumPyro model as a prior and a likelihood on one flat vector, evaluated for many points at once."""
 
+import concurrent.futures
 import functools
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 from numpyro import handlers
-from numpyro.infer.util import constrain_fn, potential_energy
 
 from diffhci.core.errors import InputError
 from diffhci.inference import anchored
-from diffhci.inference.priors import ELEMENTS, TURNS, OrbitSites, can_anchor, ecc_range, site
+from diffhci.inference.distributions import AnchoredPrior, Ring
+from diffhci.inference.nuts import Step, nuts_step
+from diffhci.inference.sites import ELEMENTS, REQUIRED, TURNS, Plan, site
 from diffhci.orbits.orbit import Orbit
-from diffhci.stacking.tracks import Track
 
-_TRIES_PER_CHAIN = 256
+type Points = Float[np.ndarray, "point coordinate"]
 
+WALKERS = 64
+"""Points that take a step of NUTS together."""
 
-def orbit_priors(model: Callable[[], Any]) -> dict[str, dict[str, Any]]:
-    """The priors of each orbit that the model samples, by name and then by element."""
-    sites = OrbitSites()
-    with sites.watching():
-        handlers.seed(model, 0)()
-    return sites.priors
+_BATCH = 512
+_OUTSIDE = 100.0  # what NUTS pays where the density is zero: too much to stop there, too little to diverge
 
 
-class Target:
-    """The posterior in unconstrained coordinates. Use it with float64 on."""
+class _Bound(eqx.Module):
+    """A model under a plan. If the model is a pytree, its arrays are arguments, so like models share compiled code."""
 
-    def __init__(
-        self, model: Callable[[], Any], priors: Mapping[str, Any], tracks: Mapping[str, Track], dates_mjd: np.ndarray
-    ) -> None:
-        """``tracks`` gives the starting track of each orbit that has one, through maps of these dates."""
-        self._user_model, self._priors, self._tracks = model, priors, tracks
-        self._anchors_mjd = {
-            name: _anchor_mjd(track, dates_mjd) for name, track in tracks.items() if can_anchor(priors[name])
-        }
-        shapes = jax.eval_shape(functools.partial(self._draw, {}), jax.random.key(0))
-        self._unravel = ravel_pytree(jax.tree.map(lambda leaf: np.zeros(leaf.shape), shapes))[1]
+    model: Callable[[], Any]
+    plan: Plan
 
-    def _model(self) -> None:
-        with OrbitSites(self._anchors_mjd).watching():
-            self._user_model()
+    def trace(self, key: Array, point: Array | None = None) -> dict[str, Any]:
+        """The model's sites at a point, or at a draw from the prior. Each latent one gains its ``free`` value."""
+        start = 0
 
-    def potential(self, point: Float[Array, " parameter"]) -> Array:
-        return potential_energy(self._model, (), {}, self._unravel(point))
+        def value(message: dict[str, Any]) -> Any:
+            nonlocal start
+            if point is None or not _is_latent(message):
+                return None
+            transform = dist.biject_to(message["fn"].support)
+            shape = transform.inverse_shape(message["fn"].shape(message["kwargs"]["sample_shape"]))
+            message["free"] = point[start : (start := start + int(np.prod(shape)))].reshape(shape)
+            return transform(message["free"])
 
-    def starts(self, n_chains: int, seed: int) -> Float[np.ndarray, "chain parameter"]:
-        """Each chain takes one of the search's peaks, by its likelihood, and the best of many prior draws there."""
-        rng, orbits = np.random.default_rng(seed), {}
-        for name, track in self._tracks.items():
-            scores, peaks = track.peaks
-            chosen = np.argmax(scores**2 / 2 + rng.gumbel(size=(n_chains, len(scores))), axis=1)
-            orbits[name] = jax.tree.map(lambda element, chosen=chosen: element[chosen].repeat(_TRIES_PER_CHAIN), peaks)
+        with self.plan.followed(), dist.distribution.validation_enabled(False):
+            return handlers.trace(handlers.substitute(handlers.seed(self.model, key), substitute_fn=value)).get_trace()
 
-        def attempt(orbits: dict[str, Orbit], key: Array) -> tuple[Array, Array]:
-            point = ravel_pytree(self._draw(orbits, key))[0]
-            return point, self.potential(point)
+    def evaluate(self, point: Array, key: Array) -> tuple[Array, Array, dict[str, Array]]:
+        """The finite parts of the log prior and likelihood; whether each is zero; and the named variables."""
+        parts, zero, variables = [jnp.zeros(())] * 2, [jnp.array(False)] * 2, {}
+        for label, message in self.trace(key, point).items():
+            if (message["type"] == "deterministic" or _is_latent(message)) and not label.startswith("_"):
+                variables[label] = message["value"]
+            if message["type"] == "sample":
+                log_prob = jnp.sum(message["fn"].log_prob(message["value"]) * (message["scale"] or 1))
+                if _is_latent(message):
+                    transform = dist.biject_to(message["fn"].support)
+                    log_prob += jnp.sum(transform.log_abs_det_jacobian(message["free"], message["value"]))
+                part = not (_is_latent(message) or label.startswith(REQUIRED))
+                zero[part] |= jnp.isneginf(log_prob)
+                parts[part] += jnp.where(jnp.isneginf(log_prob), 0.0, log_prob)
+        return jnp.stack(parts), jnp.stack(zero), variables
 
-        keys = jax.random.split(jax.random.key(seed), n_chains * _TRIES_PER_CHAIN)
-        points, energies = jax.device_get(jax.jit(jax.vmap(attempt))(orbits, keys))
-        energies = np.where(np.isfinite(energies), energies, np.inf).reshape(n_chains, -1)
-        if np.isinf(energies.min(axis=1)).any():
-            raise InputError("The model's density is zero or NaN at every starting point. Check its priors.")
-        return points[np.arange(n_chains) * _TRIES_PER_CHAIN + energies.argmin(axis=1)]
+    def potential(self, point: Array, beta: Array) -> Array:
+        (prior, likelihood), zero, _ = self.evaluate(point, jax.random.key(0))
+        return _OUTSIDE * zero.any() - prior - beta * likelihood
 
-    def _draw(self, orbits: Mapping[str, Orbit], key: Array) -> dict[str, Array]:
-        """Unconstrained values of every latent site: the orbits where given, and the rest from the prior."""
-        given: dict[str, Array] = {}
+    def draw(self, key: Array) -> Array:
+        latent = filter(_is_latent, self.trace(key).values())
+        return jnp.concatenate([_unconstrained(message, message["value"]) for message in latent])
+
+    def place(self, point: Array, orbits: Mapping[str, Orbit]) -> Array:
+        """The point with these orbits put in, as far as its priors allow."""
+        trace, given = self.trace(jax.random.key(0), point), {}
         for name, orbit in orbits.items():
-            flip = 180.0 * jax.random.bernoulli(key)  # a prior on the node may allow only one mirror image
-            orbit = Orbit(**vars(orbit) | {"aop_deg": orbit.aop_deg + flip, "pan_deg": orbit.pan_deg + flip}).wrapped()
             given |= _site_values(name, orbit)
-            if name in self._anchors_mjd:
-                limits = ecc_range(self._priors[name]["ecc"])
-                given[f"_{site(name, 'anchored')}"] = anchored.from_orbit(orbit, self._anchors_mjd[name], limits)
-        trace = handlers.trace(handlers.substitute(handlers.seed(self._model, key), given)).get_trace()
-        latent = {label: s for label, s in trace.items() if s["type"] == "sample" and not s["is_observed"]}
-        free = {label: dist.biject_to(s["fn"].support).inv(s["value"]) for label, s in latent.items()}
-        return jax.tree.map(lambda value: jnp.where(jnp.isfinite(value), value, 0.0), free)
+            if (label := f"_{site(name, 'anchored')}") in trace:
+                chart = eqx.tree_at(lambda chart: chart.parallax_mas, trace[label]["fn"].chart, orbit.parallax_mas)
+                ecc = jnp.clip(orbit.ecc, *(np.array([[0.999, 0.001], [0.001, 0.999]]) @ jnp.array(chart.ecc_range)))
+                angles = orbit.inc_deg, orbit.aop_deg, orbit.pan_deg, orbit.phase(self.plan.anchors_mjd[name])
+                given[label] = chart.coordinates(anchored.Shape(orbit.sma_au, ecc, *angles))
+        latent = {label: message for label, message in trace.items() if _is_latent(message)}
+        placed = jnp.concatenate([_unconstrained(m, given.get(label, m["value"])) for label, m in latent.items()])
+        return jnp.where(jnp.isfinite(placed), placed, point)
 
-    def variables(self, point: Float[Array, " parameter"], key: Array) -> tuple[dict[str, Array], Array]:
-        """The model's named variables at a draw, and whether the draw lies within the priors' bounds.
 
-        Each orbit first takes either of its mirror images, with their posterior odds. That Gibbs step
-        gives the two their right weights, although no chain may cross between them.
-        """
-        for k, name in enumerate(self._anchors_mjd):
-            label, parts = f"_{site(name, 'anchored')}", self._unravel(point)
-            pair = jnp.stack([point, ravel_pytree(parts | {label: anchored.mirror(parts[label])})[0]])
-            point = pair[jax.random.categorical(jax.random.fold_in(key, k), -jax.vmap(self.potential)(pair))]
-        values = constrain_fn(self._model, (), {}, self._unravel(point), return_deterministic=True)
-        inside = jnp.all(jnp.array([True, *(values[f"_{site(name, 'inside')}"] for name in self._anchors_mjd)]))
-        return {label: value for label, value in values.items() if not label.startswith("_")}, inside
+def _is_latent(message: Mapping[str, Any]) -> bool:
+    return message["type"] == "sample" and not message["is_observed"]
+
+
+def _unconstrained(message: Mapping[str, Any], value: Any) -> Array:
+    return jnp.ravel(dist.biject_to(message["fn"].support).inv(value))
 
 
 def _site_values(name: str, orbit: Orbit) -> dict[str, Array]:
@@ -106,13 +105,133 @@ def _site_values(name: str, orbit: Orbit) -> dict[str, Array]:
     values[f"_{site(name, 'inc_deg')}"] = jnp.cos(jnp.radians(orbit.inc_deg))
     for element, period in TURNS.items():
         angle = 2 * jnp.pi * getattr(orbit, element) / period
-        values[f"_{site(name, element)}"] = 3 * jnp.array([jnp.cos(angle), jnp.sin(angle)])
+        values[f"_{site(name, element)}"] = Ring.RADIUS * jnp.array([jnp.cos(angle), jnp.sin(angle)])
     return values
 
 
-def _anchor_mjd(track: Track, dates_mjd: np.ndarray) -> float:
-    """The date by which half of the track's signal has arrived."""
-    order = np.argsort(dates_mjd)
-    snr = np.nan_to_num(track.snr)[order]
-    signal = np.cumsum(snr.clip(min=1e-3) ** 2)
-    return float(dates_mjd[order][np.searchsorted(signal, signal[-1] / 2)])
+def orbit_names(model: Callable[[], Any]) -> tuple[str, ...]:
+    with Plan().followed() as names:
+        jax.eval_shape(lambda key: handlers.seed(model, key)() and None, jax.random.key(0))
+    return tuple(names)
+
+
+class Target:
+    """The posterior in unconstrained coordinates. Use it with float64 on.
+
+    Attributes:
+        charts: For each orbit in anchored coordinates, where those lie in the vector.
+        mirrors: For each orbit whose angles are free, the coordinates whose change of sign reflects it.
+        periodic: The coordinates that are angles.
+    """
+
+    def __init__(self, model: Callable[[], Any], plan: Plan) -> None:
+        self.model, self.plan, self.size = model, plan, 0
+        leaves, structure = jax.tree.flatten(_Bound(model, plan))
+        arrays, others = eqx.partition(leaves, eqx.is_array)
+        self._arrays, self._rest = jax.device_put(arrays), (structure, tuple(others))
+        self.charts: dict[str, np.ndarray] = {}
+        self.mirrors: dict[str, np.ndarray] = {}
+        self.periodic: list[int] = []
+        jax.eval_shape(self._lay_out, jax.random.key(0))
+        if not self.size:
+            raise InputError("The model samples nothing.")
+
+    def _lay_out(self, key: Array) -> None:
+        names = {f"_{site(name, 'anchored')}": name for name in self.plan.anchors_mjd}
+        places = {}
+        for label, message in _Bound(self.model, self.plan).trace(key).items():
+            if _is_latent(message):
+                if message["fn"].support.is_discrete:
+                    raise InputError(f"{label} is discrete, and NUTS needs gradients. Sum over it in the model.")
+                places[label] = own = self.size + np.arange(_unconstrained(message, message["value"]).size)
+                self.size += len(own)
+                if isinstance(message["fn"], AnchoredPrior):
+                    self.charts[names[label]] = own
+                    self.periodic += own[[*anchored.PERIODIC, *[4] * message["fn"].chart.fixed_ecc]].tolist()
+        for name in names.values():
+            rings = [places.get(f"_{site(name, element)}") for element in ("aop_deg", "pan_deg")]
+            if name in self.charts:
+                self.mirrors[name] = self.charts[name][list(anchored.MIRRORED)]
+            elif all(ring is not None for ring in rings):
+                self.mirrors[name] = np.ravel(rings)
+
+    def draw(self, rng: np.random.Generator, count: int) -> Points:
+        """From the prior before any cut."""
+        return self._run(_draw, _BATCH, _seeds(rng, count))
+
+    def density(self, points: Points) -> Float[np.ndarray, "2 point"]:
+        """The logs of the prior and of the likelihood. They are minus infinity where a point is not allowed."""
+        parts, zero, _ = self._run(_evaluate, _BATCH, points, np.zeros(len(points), np.uint32))
+        return np.where(zero | ~np.isfinite(parts), -np.inf, parts).T
+
+    def variables(self, points: Points, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        return self._run(_evaluate, _BATCH, points, _seeds(rng, len(points)))[2]
+
+    def place(self, points: Points, orbits: Mapping[str, Orbit]) -> Points:
+        return self._run(_place, WALKERS, points, orbits)
+
+    def gradient(self, points: Points, beta: float = 1.0) -> Points:
+        """Of the potential. It is a step of no length, which saves compiling the model again."""
+        zeros = np.zeros(len(points))
+        axes = np.broadcast_to(np.eye(self.size), (len(points), self.size, self.size))
+        start = points, zeros, np.zeros_like(points), axes, zeros, zeros.astype(np.uint32)
+        return self._run(functools.partial(_step, beta=beta, depth=1), WALKERS, *start).last_gradient
+
+    def nuts(
+        self, points: Points, potential: np.ndarray, axes: np.ndarray, sizes: np.ndarray, beta: float, depth: int,
+        rng: np.random.Generator,
+    ) -> Step:  # fmt: skip
+        """One step from each point, along its own axes and with its own step size."""
+        start = points, potential, self.gradient(points, beta), axes, sizes, _seeds(rng, len(points))
+        return self._run(functools.partial(_step, beta=beta, depth=depth), WALKERS, *start)
+
+    def _run(self, function: Callable[..., Any], batch: int, *arrays: Any) -> Any:
+        """In batches of one size, so that it compiles once. They run in threads, which needs no JAX setting."""
+        count = len(jax.tree.leaves(arrays)[0])
+
+        def part(rows: np.ndarray) -> Any:
+            with jax.enable_x64(True):  # the setting is local to each thread
+                return jax.device_get(function(self._rest, self._arrays, *jax.tree.map(lambda a: a[rows], arrays)))
+
+        first, *others = np.arange(-(-count // batch) * batch).reshape(-1, batch) % count
+        parts = [part(first), *_threads().map(part, others)]
+        return jax.tree.map(lambda *pieces: np.concatenate(pieces)[:count], *parts)
+
+
+def _seeds(rng: np.random.Generator, count: int) -> np.ndarray:
+    return rng.integers(2**32, size=count, dtype=np.uint32)
+
+
+@functools.cache
+def _threads() -> concurrent.futures.Executor:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return concurrent.futures.ThreadPoolExecutor(cores)
+
+
+# LLVM's higher levels take half as long again to compile, and run no faster.
+_compiled = functools.partial(jax.jit, static_argnums=0, compiler_options={"xla_backend_optimization_level": 1})
+
+
+def _joined(rest: Any, arrays: list[Array]) -> _Bound:
+    return jax.tree.unflatten(rest[0], [other if a is None else a for a, other in zip(arrays, rest[1], strict=True)])
+
+
+@_compiled
+def _draw(rest: Any, arrays: list[Array], seeds: Array) -> Array:
+    return jax.vmap(_joined(rest, arrays).draw)(jax.vmap(jax.random.key)(seeds))
+
+
+@_compiled
+def _evaluate(rest: Any, arrays: list[Array], points: Array, seeds: Array) -> Any:
+    return jax.vmap(_joined(rest, arrays).evaluate)(points, jax.vmap(jax.random.key)(seeds))
+
+
+@_compiled
+def _place(rest: Any, arrays: list[Array], points: Array, orbits: Mapping[str, Orbit]) -> Array:
+    return jax.vmap(_joined(rest, arrays).place)(points, orbits)
+
+
+@_compiled
+def _step(rest: Any, arrays: list[Array], *start: Array, beta: Array, depth: Array) -> Step:
+    potential = functools.partial(_joined(rest, arrays).potential, beta=beta)
+    return jax.vmap(functools.partial(nuts_step, potential, depth))(*start)

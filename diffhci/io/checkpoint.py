@@ -1,12 +1,15 @@
-"""The file from which an interrupted search resumes."""
+"""The files from which an interrupted search or sampler resumes."""
 
 import time
 import zipfile
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+import jax
 import numpy as np
 
 from diffhci.core.errors import InputError
+from diffhci.inference.sampler import EMPTY_STATE, State
 from diffhci.io.folder import FORMAT_VERSION, PathLike, check_format_version, staged_file
 from diffhci.stacking.kernel import TopLists
 from diffhci.stacking.scan import Checkpoint
@@ -14,34 +17,56 @@ from diffhci.stacking.scan import Checkpoint
 EVERY_S = 20.0
 
 
+class _Store:
+    """Lists of arrays, by key. The file is written every ``EVERY_S`` seconds, so short jobs leave none."""
+
+    def __init__(self, path: PathLike | None, job: str) -> None:
+        self._path, self._job, self._last = path, job, time.monotonic()
+        self.saved = self._read(path) if path is not None and Path(path).exists() else {}
+
+    def save(self, states: Callable[[], Mapping[str, Sequence[np.ndarray]]]) -> None:
+        if self._path is not None and time.monotonic() - self._last >= EVERY_S:
+            arrays = {f"{key}.{k}": array for key, state in states().items() for k, array in enumerate(state)}
+            arrays[f"{self._job}_checkpoint_version"] = np.array(FORMAT_VERSION)
+            with staged_file(self._path, overwrite=True) as staged, staged.open("wb") as file:
+                np.savez(file, allow_pickle=False, **arrays)
+            self._last = time.monotonic()
+
+    def _read(self, path: PathLike) -> dict[str, list[np.ndarray]]:
+        saved: dict[str, list[np.ndarray]] = {}
+        try:
+            with np.load(path) as arrays:
+                version = int(arrays[f"{self._job}_checkpoint_version"])
+                for name in (name for name in arrays if "." in name):
+                    saved.setdefault(name.partition(".")[0], []).append(arrays[name])
+        except (ValueError, KeyError, EOFError, TypeError, IsADirectoryError, zipfile.BadZipFile) as error:
+            raise InputError(
+                f"{path} is not a whole checkpoint of a {self._job}. Remove it, or name another file."
+            ) from error
+        check_format_version(version, path)
+        return saved
+
+
 def open_checkpoint(path: PathLike) -> Checkpoint:
-    """What the file holds, if it exists. It is written every ``EVERY_S`` seconds, so short searches leave none."""
-    last = time.monotonic()
+    """That of a search, with what the file holds if it exists."""
+    store = _Store(path, "search")
 
     def save(checkpoint: Checkpoint) -> None:
-        nonlocal last
-        if time.monotonic() - last >= EVERY_S:
-            _write(checkpoint, path)
-            last = time.monotonic()
+        store.save(lambda: {key: [np.array(done), *lists] for key, (done, lists) in checkpoint.states.items()})
 
-    return Checkpoint(_read(path) if Path(path).exists() else {}, save)
+    return Checkpoint({key: (int(done), TopLists(*lists)) for key, (done, *lists) in store.saved.items()}, save)
 
 
-def _write(checkpoint: Checkpoint, path: PathLike) -> None:
-    arrays = {"search_checkpoint_version": np.array(FORMAT_VERSION)}
-    for key, (done, lists) in checkpoint.states.items():
-        arrays |= {f"{key}.done": np.array(done), f"{key}.marks": lists.marks, f"{key}.rows": lists.rows}
-    with staged_file(path, overwrite=True) as staged, staged.open("wb") as file:
-        np.savez(file, allow_pickle=False, **arrays)
+class SamplerCheckpoint:
+    """The latest state of each run of the sampler. With no path, nothing is written."""
 
+    def __init__(self, path: PathLike | None) -> None:
+        self._store = _Store(path, "fit")
 
-def _read(path: PathLike) -> dict[str, tuple[int, TopLists]]:
-    try:
-        with np.load(path) as arrays:
-            version = int(arrays["search_checkpoint_version"])
-            keys = [name.removesuffix(".done") for name in arrays if name.endswith(".done")]
-            states = {k: (int(arrays[f"{k}.done"]), TopLists(arrays[f"{k}.marks"], arrays[f"{k}.rows"])) for k in keys}
-    except (ValueError, KeyError, EOFError, TypeError, IsADirectoryError, zipfile.BadZipFile) as error:
-        raise InputError(f"{path} is not a whole checkpoint of a search. Remove it, or name another file.") from error
-    check_format_version(version, path)
-    return states
+    def get(self, key: str) -> State | None:
+        arrays = self._store.saved.get(key)
+        return None if arrays is None else jax.tree.unflatten(jax.tree.structure(EMPTY_STATE), arrays)
+
+    def put(self, key: str, state: State) -> None:
+        self._store.saved[key] = jax.tree.leaves(state)
+        self._store.save(lambda: self._store.saved)

@@ -10,12 +10,14 @@ from astropy.table import Table
 from scipy import special
 
 from diffhci.core.errors import InputError
-from diffhci.core.limits import AbstractLimits, LimitCurve, LimitMap
+from diffhci.core.limits import AbstractLimits, CompletenessMap, LimitCurve, LimitMap
 from diffhci.io.dates import checked_mjd
-from diffhci.io.fits_file import header_number, is_fits, open_fits
+from diffhci.io.fits_file import header_number, is_fits, open_fits, read_values
 from diffhci.io.folder import FORMAT_VERSION, PathLike, check_format_version
-from diffhci.io.maps import read_plane, read_sky_header, sky_header
+from diffhci.io.maps import read_planes, read_sky_header, sky_header
 from diffhci.io.tables import numeric_column, read_table, result_table
+
+_LEAST_REACH_MAS = 20.0
 
 
 def contrast_table(curve: LimitCurve) -> Table:
@@ -46,7 +48,7 @@ def write_limit_map(limits: LimitMap, path: PathLike) -> None:
 
 
 def read_limits(path: PathLike, **known: Any) -> AbstractLimits:
-    """Read a contrast curve (ECSV or CSV) or a map of limits (FITS), as a censored likelihood term.
+    """Read a contrast curve (ECSV or CSV) or a map of limits or completeness (FITS), as a censored likelihood term.
 
     Keywords give what the file lacks: ``threshold_sigma``, ``completeness``, ``epoch_mjd``, ``band``
     and ``flux_unit``. The usual "5 sigma" curve has ``threshold_sigma=5, completeness=0.5``.
@@ -65,9 +67,14 @@ def _read_map(path: PathLike, known: dict[str, Any]) -> LimitMap:
     keywords = {"threshold_sigma": "THRESHLD", "completeness": "COMPLETE", "epoch_mjd": "MJD-OBS"}
     keywords |= {"band": "FILTER", "flux_unit": "BUNIT"}
     with open_fits(path) as hdus:
-        flux_limit = read_plane(hdus, "FLUX_LIMIT", path)
-        header = hdus["FLUX_LIMIT"].header + hdus[0].header
+        extension = "COMPLETENESS" if "COMPLETENESS" in hdus else "FLUX_LIMIT"
+        planes = read_planes(hdus, extension, path, several=extension == "COMPLETENESS")
+        header = hdus[extension].header + hdus[0].header
+        fluxes = np.ravel(read_values(hdus["FLUXES"], path)) if "FLUXES" in hdus else None
     header.update({keywords[name]: value for name, value in known.items()})
+    if extension == "COMPLETENESS":
+        return _completeness_map(planes, fluxes, header, path)
+    (flux_limit,) = planes
     return LimitMap(
         flux_limit=flux_limit,
         threshold_sigma=header_number(header, "THRESHLD", path),
@@ -75,6 +82,18 @@ def _read_map(path: PathLike, known: dict[str, Any]) -> LimitMap:
         false_alarm_prob=header.get("FALSEALM"),
         **read_sky_header(header, flux_limit.shape, path),
     )
+
+
+def _completeness_map(
+    shares: np.ndarray, fluxes: np.ndarray | None, header: fits.Header, path: PathLike
+) -> CompletenessMap:
+    fluxes = np.array([header_number(header, "FLUX", path)]) if fluxes is None else fluxes.astype(float)
+    if len(np.unique(fluxes[fluxes > 0])) != len(shares) or len(fluxes) != len(shares):
+        raise InputError(f"{path} has {len(shares)} planes of completeness, and needs a different flux for each.")
+    if np.any(shares < 0) or np.any(shares > 1):
+        raise InputError(f"{path} has a completeness of {np.nanmax(abs(shares)):g}. Give fractions, not percentages.")
+    labels = read_sky_header(header, shares.shape[1:], path)
+    return CompletenessMap.of(fluxes, shares, header_number(header, "THRESHLD", path), **labels)
 
 
 def _read_curve(path: PathLike, known: dict[str, Any]) -> LimitCurve:
@@ -88,10 +107,13 @@ def _read_curve(path: PathLike, known: dict[str, Any]) -> LimitCurve:
                 "the usual 5-sigma curve has threshold_sigma 5 and completeness 0.5."
             )
     sep_mas = numeric_column(table, "sep_mas", path, units.mas)
-    flux_limit = numeric_column(table, "flux_limit", path)
+    column = "contrast" if "contrast" in table.colnames and "flux_limit" not in table.colnames else "flux_limit"
+    flux_limit = numeric_column(table, column, path)
     order = np.argsort(sep_mas)
     if len(order) < 2 or not np.all(np.diff(sep_mas[order]) > 0):
         raise InputError(f"{path} needs two or more rows, each with a different sep_mas.")
+    if sep_mas.max() < _LEAST_REACH_MAS:
+        raise InputError(f"{path} reaches only {sep_mas.max():g} mas. If sep_mas is in arcsec, multiply it by 1000.")
     return LimitCurve(
         sep_mas=sep_mas[order],
         flux_limit=flux_limit[order],
@@ -100,7 +122,7 @@ def _read_curve(path: PathLike, known: dict[str, Any]) -> LimitCurve:
         false_alarm_prob=meta.get("false_alarm_prob"),
         epoch_mjd=checked_mjd(float(meta.get("epoch_mjd", math.nan)), f"epoch_mjd of {path}"),
         band=str(meta.get("band", "")),
-        unit=str(meta.get("flux_unit", table["flux_limit"].unit or "")),
+        unit=str(meta.get("flux_unit", table[column].unit or "contrast" * (column == "contrast"))),
         star_flux=meta.get("star_flux"),
         throughput_corrected=bool(meta.get("throughput_corrected", True)),
         name=str(path),

@@ -56,11 +56,7 @@ def read_sky_header(header: fits.Header, shape: tuple[int, ...], path: PathLike)
     }
 
 
-def read_plane(hdus: fits.HDUList, name: str, path: PathLike) -> np.ndarray:
-    return _read_planes(hdus, name, path, several=False)[0]
-
-
-def _read_planes(hdus: fits.HDUList, name: str, path: PathLike, *, several: bool) -> np.ndarray:
+def read_planes(hdus: fits.HDUList, name: str, path: PathLike, *, several: bool) -> np.ndarray:
     if name not in hdus:
         found = ", ".join(hdu.name for hdu in hdus)
         raise InputError(f"{path} has no {name} extension (it has {found}). `diffhci reduce` makes one.")
@@ -113,7 +109,7 @@ def read_channels(path: PathLike) -> list[LikelihoodMap]:
 def _read_maps(path: PathLike, *, several: bool) -> list[LikelihoodMap]:
     with open_fits(path) as hdus:
         names = ["FLUX", "SIGMA", *(name for name in ("DOF", "RESCALING") if name in hdus)]
-        planes = {name.lower(): _read_planes(hdus, name, path, several=several) for name in names}
+        planes = {name.lower(): read_planes(hdus, name, path, several=several) for name in names}
         header = hdus["FLUX"].header + hdus[0].header
         response = None
         if "RESPONSE" in hdus and "ANCHORS" in hdus:

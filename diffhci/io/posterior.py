@@ -1,5 +1,6 @@
 """``posterior.nc``."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,13 +8,30 @@ import arviz
 import numpy as np
 import xarray
 
-from diffhci.io.folder import FORMAT_VERSION
+from diffhci.core.errors import InputError
+from diffhci.io.fits_file import existing_file
+from diffhci.io.folder import FORMAT_VERSION, PathLike, check_format_version
 from diffhci.orbits.orbit import REFERENCE_MJD
 
+type Draws = dict[str, np.ndarray]
 
-def posterior_tree(draws: Mapping[str, np.ndarray], stats: Mapping[str, np.ndarray], **attrs: Any) -> xarray.DataTree:
+
+def posterior_tree(draws: Draws, stats: Draws, prior: Draws, facts: Mapping[str, Any]) -> xarray.DataTree:
     """ArviZ data. It records the date that ``tau`` counts from, so that predictions never depend on a default."""
-    tree = arviz.from_dict({"posterior": dict(draws), "sample_stats": dict(stats)})
+    one_chain = {name: values[None] for name, values in prior.items()}
+    tree = arviz.from_dict({"posterior": dict(draws), "sample_stats": dict(stats), "prior": one_chain})
     for node in (tree, tree["posterior"]):
-        node.attrs.update(format_version=FORMAT_VERSION, tau_reference_mjd=REFERENCE_MJD, **attrs)
+        node.attrs.update(format_version=FORMAT_VERSION, tau_reference_mjd=REFERENCE_MJD, record=json.dumps(facts))
     return tree
+
+
+def read_tree(path: PathLike) -> tuple[Draws, Draws, Draws, dict[str, Any]]:
+    """The inverse of :func:`posterior_tree`."""
+    try:
+        with xarray.open_datatree(existing_file(path), engine="h5netcdf") as tree:
+            check_format_version(tree.attrs["format_version"], path)
+            groups = [tree[group].data_vars.items() for group in ("posterior", "sample_stats", "prior")]
+            draws, stats, prior = ({str(name): values.to_numpy() for name, values in group} for group in groups)
+            return draws, stats, {name: values[0] for name, values in prior.items()}, json.loads(tree.attrs["record"])
+    except (OSError, KeyError) as error:
+        raise InputError(f"{path} is not a whole posterior of diffhci's.") from error

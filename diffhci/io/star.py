@@ -1,5 +1,6 @@
 """What is known of the host star."""
 
+import contextlib
 import dataclasses
 import math
 import numbers
@@ -13,7 +14,7 @@ from diffhci.core.errors import InputError, unknown_name
 from diffhci.io.spectrum import read_spectrum
 from diffhci.optics.catalogue import for_band
 from diffhci.optics.instrument import Instrument
-from diffhci.scene.star import Photosphere, Spectrum, band_mean, catalogue_bands
+from diffhci.scene.star import VEGA_K, Photosphere, Spectrum, band_mean, catalogue_bands
 
 _TEFF_RANGE_K = (2000, 60000)
 
@@ -80,6 +81,17 @@ class Star:
                 f"The star's flux in {band}, from {nearest}, may be off by 30% or more. Give Ks.", stacklevel=2
             )
         return mean * bands[nearest].jy_per_unit(shape, self.mags[nearest])
+
+
+def vega_jy(band: str) -> float | None:
+    """The flux of magnitude zero, for a catalogue's band or a filter of JWST's coronagraphs."""
+    if band in catalogue_bands():
+        return catalogue_bands()[band].zero_jy
+    vega = Star(teff_k=VEGA_K, mags=dict.fromkeys(("H", "Ks", "W1", "W2", "W3", "W4"), 0.0))
+    for mask in ("MASK335R", "FQPM1065", "FQPM1140", "FQPM1550", "LYOT2300"):
+        with contextlib.suppress(InputError):
+            return vega.flux_jy(mask, band)
+    return None
 
 
 def _finite(value: Any) -> bool:

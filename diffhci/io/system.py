@@ -1,4 +1,4 @@
-"""``SYSTEM.toml``: a star, its epochs and the priors on its planet."""
+"""``SYSTEM.toml``: a star, all that was observed of it, and the priors on its planets."""
 
 import dataclasses
 from collections.abc import Collection, Mapping
@@ -9,14 +9,16 @@ import numpyro.distributions as dist
 
 from diffhci.core.errors import InputError, unknown_name
 from diffhci.core.models import read_toml
-from diffhci.inference.priors import ELEMENTS
 from diffhci.io.calibration import calibration_file
 from diffhci.io.exposure import expand
 from diffhci.io.fits_file import existing_file
 from diffhci.io.folder import PathLike
 from diffhci.io.star import Star
 
-_STAR_KEYS = ("name", "parallax_mas", "mass_msun", "age_myr", "teff_k", "mags", "spectrum")
+_TABLE_LISTS, _SINGLE_FILES = ("astrometry", "rv", "relative_rv"), ("hgca", "hipparcos", "gaia_scans")
+_FIT_KEYS = {"flux_model": str, "coplanar_deg": int | float, "non_crossing": bool, "bayes_factors": bool, "draws": int}
+_EVOLUTION_KEYS = ("grid", "columns", "zero_jy", "star_mags", "scatter_mag")
+_STAR_KEYS = ("name", "parallax_mas", "mass_msun", "age_myr", "teff_k", "mags", "spectrum", "hip_id")
 _MOTION_KEYS = ("radec_deg", "proper_motion_mas_yr")
 _LIMIT_KEYS = ("threshold_sigma", "completeness", "epoch_mjd", "band", "flux_unit")
 _TEXT_KEYS = (
@@ -39,23 +41,53 @@ _DISTRIBUTIONS = ("Beta", "HalfNormal", "LogNormal", "LogUniform", "Normal", "Un
 
 @dataclasses.dataclass(frozen=True)
 class System:
-    """Each epoch is a table with one of ``science``, ``map`` and ``limits``, and its paths resolved."""
+    """Each epoch is a table with one of ``science``, ``map`` and ``limits``. All paths are resolved.
+
+    Attributes:
+        host: The star's mass, parallax and age, and its place and motion if known, as keywords of ``fit``.
+        measured: Those for the data other than images.
+        options: Those for the priors and the sampler, with ``evolution`` as a mapping.
+    """
 
     name: str
     star: Star
-    mass_msun: Any
-    parallax_mas: Any
-    motion: dict[str, Any]
+    host: dict[str, Any]
     epochs: list[dict[str, Any]]
-    priors: dict[str, Any]
+    measured: dict[str, Any]
+    options: dict[str, Any]
 
 
 def read_system(path: PathLike, reduce_options: Collection[str]) -> System:
     """Read the file, and check that every key is known and that every file it names exists."""
-    tables = read_toml(existing_file(path))
-    _check_keys(tables, ("star", "epoch", "planet"), f"{path}")
-    star, planets = tables.get("star", {}), tables.get("planet", {})
+    tables, path = read_toml(existing_file(path)), Path(path)
+    sections = ("star", "epoch", "planet", "instrument", "evolution", "fit")
+    _check_keys(tables, (*sections, *_TABLE_LISTS, *_SINGLE_FILES), f"{path}")
+    star, epochs = tables.get("star", {}), tables.get("epoch", [])
     _check_keys(star, (*_STAR_KEYS, *_MOTION_KEYS), f"[star] of {path}")
+    measured = {key: _files(tables[key], path) for key in _TABLE_LISTS if key in tables}
+    measured |= {key: existing_file(path.parent / str(tables[key])) for key in _SINGLE_FILES if key in tables}
+    if not isinstance(epochs, list) or not (epochs or measured):
+        raise InputError(f"{path} needs one or more [[epoch]] tables, with double brackets, or astrometry or rv.")
+    if "hip_id" in star and "hgca" in measured:
+        measured["hip_id"] = star["hip_id"]
+    photosphere = {key: star[key] for key in ("teff_k", "mags") if key in star}
+    if "spectrum" in star:
+        photosphere["spectrum"] = existing_file(path.parent / str(star["spectrum"]))
+    return System(
+        name=str(star.get("name", path.stem)),
+        star=Star(**photosphere),
+        host=_host(star, path),
+        epochs=[_epoch(table, path, k, reduce_options) for k, table in enumerate(epochs, 1)],
+        measured=measured,
+        options=_options(tables, path),
+    )
+
+
+def _files(patterns: Any, path: Path) -> list[Path]:
+    return expand([str(pattern) for pattern in (patterns if isinstance(patterns, list) else [patterns])], path.parent)
+
+
+def _host(star: Mapping[str, Any], path: Path) -> dict[str, Any]:
     motion = {key: star[key] for key in _MOTION_KEYS if key in star}
     if len(motion) == 1 or not all(isinstance(v, list) and len(v) == 2 and _are_numbers(v) for v in motion.values()):
         raise InputError(
@@ -64,24 +96,29 @@ def read_system(path: PathLike, reduce_options: Collection[str]) -> System:
     for key in ("parallax_mas", "mass_msun"):
         if key not in star:
             raise InputError(f"{path} needs {key} in its [star] table, as a number or as [mean, sigma].")
-    if not isinstance(tables.get("epoch"), list):
-        raise InputError(f"{path} needs one or more [[epoch]] tables, with double brackets.")
-    if not isinstance(planets, dict) or len(planets) > 1:
-        raise InputError(f"{path} may have one [planet.NAME] table: a single planet is fitted.")
-    priors: dict[str, Any] = next(iter(planets.values()), {})
-    _check_keys(priors, (*ELEMENTS[:6], "flux"), f"[planet.NAME] of {path}")
-    photosphere = {key: star[key] for key in ("teff_k", "mags") if key in star}
-    if "spectrum" in star:
-        photosphere["spectrum"] = existing_file(Path(path).parent / str(star["spectrum"]))
-    return System(
-        star=Star(**photosphere),
-        name=str(star.get("name", Path(path).stem)),
-        mass_msun=star["mass_msun"],
-        parallax_mas=star["parallax_mas"],
-        motion=motion,
-        epochs=[_epoch(table, Path(path), k, reduce_options) for k, table in enumerate(tables["epoch"], 1)],
-        priors={element: _prior(element, value, f"{element} in {path}") for element, value in priors.items()},
-    )
+    figures = {key: star[key] for key in ("parallax_mas", "mass_msun", "age_myr") if key in star}
+    return motion | {k: _prior(k, v, f"{k} in {path}") if isinstance(v, dict) else v for k, v in figures.items()}
+
+
+def _options(tables: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    _check_keys(options := tables.get("fit", {}), _FIT_KEYS, f"[fit] of {path}")
+    for key, value in options.items():
+        if not isinstance(value, _FIT_KEYS[key]):  # type: ignore[arg-type]
+            raise InputError(f"{key} in [fit] of {path} cannot be {value!r}.")
+    for section, keyword in (("planet", "priors"), ("instrument", "instruments")):
+        named = tables.get(section, {})
+        if not isinstance(named, dict) or not all(isinstance(table, dict) for table in named.values()):
+            raise InputError(f"Each {section} in {path} needs a name in single brackets, as in [{section}.NAME].")
+        options[keyword] = {
+            name: {key: _prior(key, value, f"{key} in {path}") for key, value in table.items()}
+            for name, table in named.items()
+        }
+    if "evolution" in tables:
+        _check_keys(grid := tables["evolution"], _EVOLUTION_KEYS, f"[evolution] of {path}")
+        if "grid" not in grid or not all(isinstance(grid.get(key, {}), dict) for key in _EVOLUTION_KEYS[1:4]):
+            raise InputError(f"[evolution] of {path} needs a grid, and any columns, zero_jy and star_mags by band.")
+        options["evolution"] = grid | {"grid": existing_file(path.parent / str(grid["grid"]))}
+    return options
 
 
 def _check_keys(table: Any, known: Collection[str], where: str) -> None:
@@ -89,11 +126,14 @@ def _check_keys(table: Any, known: Collection[str], where: str) -> None:
         raise InputError(f"{where} must be a table, but is {table!r}.")
     for key in table:
         if key not in known:
+            if key in (*_TABLE_LISTS, *_SINGLE_FILES):
+                raise InputError(f"{key} is in {where}. Move it to the top of the file, above every table.")
             raise unknown_name(f"key in {where}:", key, known)
 
 
 def _epoch(table: dict[str, Any], path: Path, number: int, reduce_options: Collection[str]) -> dict[str, Any]:
     where = f"epoch {number} of {path}"
+    reduce_options = [*reduce_options, "pixels"]
     allowed = {"science": reduce_options, "map": (), "limits": _LIMIT_KEYS}
     _check_keys(table, [*allowed, *reduce_options, *_LIMIT_KEYS, "north_deg"], where)
     kinds = [kind for kind in allowed if kind in table]
@@ -108,8 +148,7 @@ def _epoch(table: dict[str, Any], path: Path, number: int, reduce_options: Colle
             raise InputError(f"{key} in {where} must be {_FORMS.get(key, 'a number')}, but is {value}.")
     epoch = dict(table)
     for key in set(_FILE_LISTS) & set(table):
-        patterns = table[key] if isinstance(table[key], list) else [table[key]]
-        epoch[key] = expand([str(pattern) for pattern in patterns], path.parent)
+        epoch[key] = _files(table[key], path)
     for key in {"map", "limits", "angles", "psf", "recipe", "opd"} & set(table):
         if isinstance(table[key], str):
             epoch[key] = existing_file(path.parent / table[key])
@@ -126,7 +165,7 @@ def _are_numbers(value: Any) -> bool:
 
 def _prior(element: str, value: Any, where: str) -> Any:
     """A number fixes a value, a pair is a Gaussian, and ``{ Name = [...] }`` is that NumPyro distribution."""
-    if isinstance(value, int | float) and element != "flux":
+    if isinstance(value, int | float):
         return float(value)
     if isinstance(value, list):
         if element in ("sma_au", "ecc") and len(value) == 2 and _are_numbers(value) and value[1] >= value[0]:
@@ -134,7 +173,8 @@ def _prior(element: str, value: Any, where: str) -> Any:
                 f"The pair on {where} would be a mean of {value[0]} and a standard deviation of {value[1]}. "
                 f"For a range, write {{ Uniform = {value} }} or {{ LogUniform = {value} }}."
             )
-        value = {"Normal": value}
+        if len(value) == 2 and _are_numbers(value):
+            return tuple(value)
     if not isinstance(value, dict) or len(value) != 1:
         raise InputError(f"The prior on {where} should look like {{ Uniform = [0, 1] }}, but is {value!r}.")
     ((name, arguments),) = value.items()

@@ -1,5 +1,6 @@
 """Text tables: reading users', and writing results as ECSV."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -12,24 +13,61 @@ from diffhci.core.errors import InputError
 from diffhci.io.fits_file import existing_file
 from diffhci.io.folder import FORMAT_VERSION, PathLike
 
+_BLANKS = ("", "-", "--", "---", "na", "n/a", "none", "null")
+
 
 def result_table(columns: Mapping[str, Any], **meta: Any) -> Table:
     """A table that carries the format version. ``meta`` takes plain Python values."""
     return Table(dict(columns), meta={"format_version": FORMAT_VERSION, **meta})
 
 
-def read_table(path: PathLike) -> Table:
-    file = existing_file(path)
-    if not file.stat().st_size:
-        raise InputError(f"{path} is empty.")
+def text_lines(path: PathLike) -> list[str]:
+    """The lines that hold something. A spreadsheet saves an empty row as its separators."""
     try:
-        lines = file.read_text(encoding="utf-8-sig").splitlines()
-        table = Table.read(lines, format="ascii")
+        lines = existing_file(path).read_text(encoding="utf-8-sig").splitlines()
+    except UnicodeError as error:
+        raise InputError(f"{path} is not a readable table: it is not UTF-8 text.") from error
+    if not (lines := [line for line in lines if re.search(r'[^\s,;"]', line)]):
+        raise InputError(f"{path} is empty.")
+    return lines
+
+
+def read_table(path: PathLike, header: str | None = None) -> Table:
+    """``header`` is a pattern that only the line of names matches. Any title above that is passed over."""
+    lines, options = text_lines(path), {}
+    if header is not None and not lines[0].startswith("# %ECSV"):
+        named = [k for k, line in enumerate(lines) if re.search(header, line, re.IGNORECASE)]
+        first = next((k for k in named if not _is_comment(lines[k])), named[-1] if named else 0)
+        lines = [lines[first].lstrip("# "), *(line for line in lines[first + 1 :] if not _is_comment(line))]
+        separator = next((mark for mark in "\t;,|" if mark in lines[0]), " ")
+        lines = [re.sub(r"(?<=\d),(?=\d)", ".", line) for line in lines] if separator == ";" else lines
+        options = {"delimiter": separator, "guess": False}
+    try:
+        table = Table.read(lines, format="ascii.csv" if options else "ascii", **options)
         if re.match(r"[-+]?\.?\d", table.colnames[0]):  # astropy takes a lone column's first number for its name
             return Table.read(lines, format="ascii.no_header")
         return table
     except (ValueError, IndexError) as error:
         raise InputError(f"{path} is not a readable table: {str(error).strip().splitlines()[0]}") from error
+
+
+def _is_comment(line: str) -> bool:
+    return line.lstrip(' "').startswith("#")
+
+
+def bare_rows(path: PathLike) -> list[list[str]]:
+    """The cells of a file that has no line of names, less its comments."""
+    lines = (line.partition("#")[0].replace("\N{MINUS SIGN}", "-") for line in text_lines(path))
+    return [cells for line in lines if (cells := re.split(r"\s*;\s*|\s*,\s*|\s+", line.strip(" \t,;"))) != [""]]
+
+
+def cell_number(cell: Any, where: str) -> float:
+    """NaN for a blank."""
+    text = "" if np.ma.is_masked(cell) else str(cell).strip().replace("\N{MINUS SIGN}", "-")
+    try:
+        return math.nan if text.lower() in _BLANKS else float(text)
+    except ValueError as error:
+        raise InputError(f"{where} is {text!r}, which is not a number.") from error
 
 
 def numeric_column(table: Table, name: str, path: PathLike, unit: units.Unit | None = None) -> np.ndarray:

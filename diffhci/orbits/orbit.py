@@ -1,6 +1,7 @@
 """Orbital elements, in orbitize!'s convention, and the track that they draw on the sky."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -13,6 +14,8 @@ REFERENCE_MJD = 58849.0
 
 YEAR_DAYS = 365.2568983840419
 """The period at 1 au round one solar mass."""
+
+_MS_PER_AU_DAY = 149597870700 / 86400
 
 
 def period_days(sma_au: Any, mtot_msun: Any) -> Any:
@@ -53,16 +56,48 @@ class Orbit(eqx.Module):
     mtot_msun: Any
     parallax_mas: Any
 
+    bound: ClassVar[bool] = True
+
     def wrapped(self) -> "Orbit":
         """The same track, with each angle in its usual range."""
         inc_deg = abs((self.inc_deg + 180) % 360 - 180)
         angles = inc_deg, self.aop_deg % 360, self.pan_deg % 360, self.tau % 1
         return Orbit(self.sma_au, self.ecc, *angles, self.mtot_msun, self.parallax_mas)
 
+    def phase(self, epoch_mjd: Any) -> Any:
+        """Turns since periastron. Give dates as Python or NumPy numbers, which are centred in float64."""
+        return (epoch_mjd - REFERENCE_MJD) / period_days(self.sma_au, self.mtot_msun) - self.tau
+
     def offset_mas(self, epoch_mjd: Any) -> Float[Array, "*shape 2"]:
-        """East and north of the star. Give dates as Python or NumPy numbers, which are centred in float64."""
-        phase = (epoch_mjd - REFERENCE_MJD) / period_days(self.sma_au, self.mtot_msun) - self.tau
-        x, y = plane_position(2 * jnp.pi * (phase - jnp.round(phase)), self.ecc)
+        """East and north of the star."""
+        x, y = self._in_plane(epoch_mjd)
         x_axis, y_axis = sky_axes(self.inc_deg, self.aop_deg, self.pan_deg)
         size_mas = self.sma_au * self.parallax_mas
         return (size_mas * x)[..., None] * x_axis + (size_mas * y)[..., None] * y_axis
+
+    def velocity_ms(self, epoch_mjd: Any) -> Array:
+        """Radial velocity relative to the star, positive away from the observer."""
+        x, y = self._in_plane(epoch_mjd)
+        root, cos_anomaly = jnp.sqrt(1 - self.ecc**2), x + self.ecc
+        speed = _MS_PER_AU_DAY * 2 * jnp.pi * self.sma_au / period_days(self.sma_au, self.mtot_msun)
+        return speed * self._depth(-y / root, root * cos_anomaly) / (1 - self.ecc * cos_anomaly)
+
+    def brightness(self, epoch_mjd: Any, phase_function: Callable[[Array], Array]) -> Array:
+        """Reflected light, relative to that at full phase and a distance of one semi-major axis."""
+        x, y = self._in_plane(epoch_mjd)
+        behind = self._depth(x, y) / jnp.hypot(x, y)
+        return phase_function(jnp.arccos(behind.clip(-0.999999, 0.999999))) / (x**2 + y**2)
+
+    def pole(self) -> Float[Array, "*shape 3"]:
+        """The unit normal of the orbit's plane."""
+        inc, pan = jnp.radians(self.inc_deg), jnp.radians(self.pan_deg)
+        return jnp.stack([jnp.sin(inc) * jnp.cos(pan), -jnp.sin(inc) * jnp.sin(pan), jnp.cos(inc)], axis=-1)
+
+    def _in_plane(self, epoch_mjd: Any) -> tuple[Array, Array]:
+        phase = self.phase(epoch_mjd)
+        return plane_position(2 * jnp.pi * (phase - jnp.round(phase)), self.ecc)
+
+    def _depth(self, x: Array, y: Array) -> Array:
+        """The part of a vector in the orbit's plane that points away from the observer."""
+        aop = jnp.radians(self.aop_deg)
+        return (x * jnp.sin(aop) + y * jnp.cos(aop)) * jnp.sin(jnp.radians(self.inc_deg))

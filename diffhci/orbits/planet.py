@@ -1,31 +1,57 @@
-"""Point sources: on an orbit, or at a fixed place."""
+"""Point sources, on an orbit or at a fixed place, and the star's reflex motion."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from diffhci.core.errors import unknown_name
+from diffhci.core.errors import InputError, unknown_name
 from diffhci.orbits.orbit import Orbit
+
+MSUN_PER_MJUP = 9.545942e-4
 
 
 class Planet(eqx.Module):
-    """An orbit and a flux. ``flux`` is one number for every band, or a mapping from band to number."""
+    """An orbit, a flux and perhaps a mass.
+
+    With several planets, each orbit is about the barycentre of the star and the planets inside it, and its
+    ``mtot_msun`` counts those and itself. Their pulls on each other's orbits are left out.
+
+    Attributes:
+        flux: One number for every band, or a mapping from band to number.
+        phase_function: For reflected light, such as :func:`diffhci.lambert`. ``flux`` is then that at full
+            phase and a distance of one semi-major axis.
+    """
 
     orbit: Orbit
-    flux: Any
+    flux: Any = 0.0
+    mass_mjup: Any = None
+    phase_function: Callable[[Array], Array] | None = eqx.field(static=True, default=None)
 
     def offset_mas(self, epoch_mjd: Any) -> Array:
         return self.orbit.offset_mas(epoch_mjd)
 
-    def flux_in(self, band: str) -> Any:
-        if not isinstance(self.flux, Mapping):
-            return self.flux
-        if band not in self.flux:
+    def flux_in(self, band: str, epoch_mjd: Any) -> Any:
+        if isinstance(self.flux, Mapping) and band not in self.flux:
             raise unknown_name("band", band, self.flux)
-        return self.flux[band]
+        flux = self.flux[band] if isinstance(self.flux, Mapping) else self.flux
+        if self.phase_function is None or not self.orbit.bound:
+            return flux
+        return flux * self.orbit.brightness(epoch_mjd, self.phase_function)
+
+    @property
+    def pull(self) -> Any:
+        """The share of its motion by which it moves the star."""
+        if self.mass_mjup is None or not self.orbit.bound:
+            return 0.0
+        return self.mass_mjup * MSUN_PER_MJUP / self.orbit.mtot_msun
+
+    def pull_inside(self, other: Any) -> Any:
+        if not (isinstance(other, Planet) and other.orbit.bound):
+            return self.pull
+        return jnp.where(self.orbit.sma_au < other.orbit.sma_au, self.pull, 0.0)
 
 
 class FixedSource(eqx.Module):
@@ -37,5 +63,15 @@ class FixedSource(eqx.Module):
     def offset_mas(self, epoch_mjd: Any) -> Array:
         return jnp.broadcast_to(jnp.asarray(self.position_mas), (*jnp.shape(epoch_mjd), 2))
 
-    def flux_in(self, band: str) -> Any:
+    def flux_in(self, band: str, epoch_mjd: Any) -> Any:
         return self.flux
+
+    def pull_inside(self, other: Any) -> Any:
+        return 0.0
+
+
+def reflex(planets: Sequence[Planet], motion: Callable[[Orbit], Array]) -> Array:
+    """The star's offset or velocity from the barycentre, given that of each orbit."""
+    if any(planet.mass_mjup is None for planet in planets):
+        raise InputError("The star's motion needs each planet's mass: Planet(orbit, mass_mjup=...).")
+    return -sum((planet.pull * motion(planet.orbit) for planet in planets), jnp.zeros(()))

@@ -1,6 +1,8 @@
-"""``fit``: the joint posterior of one planet's orbit and flux."""
+"""``fit``: the joint posterior of a system's orbits, fluxes and masses."""
 
-from collections.abc import Mapping
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,19 +10,30 @@ import jax
 import numpy as np
 import numpyro.distributions as dist
 
-from diffhci.core.errors import InputError, unknown_name
-from diffhci.core.flux_groups import describe_flux_groups, flux_groups
-from diffhci.inference.model import flux_scales, planet_model
-from diffhci.inference.priors import DEFAULT_SMA_AU, ELEMENTS, can_anchor
-from diffhci.inference.target import orbit_priors
+from diffhci.core.errors import InputError
+from diffhci.core.limits import AbstractLimits
+from diffhci.inference.astrometry import Astrometry
+from diffhci.inference.evidence import Evidence
+from diffhci.inference.hipparcos_gaia import Abscissae, ProperMotions
+from diffhci.inference.images import Images
+from diffhci.inference.model import SystemModel
+from diffhci.inference.patches import Patches, ReducedPixels
+from diffhci.inference.velocities import Velocities
 from diffhci.io.exposure import expand
 from diffhci.io.folder import PathLike, check_destination
-from diffhci.io.limits import read_limits
+from diffhci.io.hipparcos_gaia import read_hgca, read_hipparcos
 from diffhci.io.maps import as_maps
-from diffhci.pipeline.inputs import check_count, check_independent, mean_and_sigma, value_range
+from diffhci.io.measurements import read_measurements
+from diffhci.pipeline import fit_priors
+from diffhci.pipeline.flux_models import FluxChoice, Photometric
+from diffhci.pipeline.forecast import as_limits
+from diffhci.pipeline.inputs import check_positive
+from diffhci.pipeline.observed import Observed
 from diffhci.pipeline.posterior import Posterior
 from diffhci.pipeline.result import Record
-from diffhci.pipeline.sample import run_chains, starting_track
+from diffhci.pipeline.sample import Sampling
+from diffhci.pipeline.starting import starting_tracks
+from diffhci.pipeline.verdicts import check_fit
 from diffhci.stacking.tracks import Track
 
 
@@ -28,90 +41,189 @@ def fit(
     maps: Any = (),
     *,
     limits: Any = (),
+    astrometry: Any = (),
+    rv: Any = (),
+    relative_rv: Any = (),
+    hgca: Any = None,
+    hip_id: int | None = None,
+    hipparcos: Any = None,
+    gaia_scans: PathLike | None = None,
     mass_msun: Any,
     parallax_mas: Any,
+    age_myr: Any = None,
+    radec_deg: Any = None,
+    proper_motion_mas_yr: Any = None,
+    planets: int | Sequence[str] | None = None,
     sma_au: Any = None,
     priors: Mapping[str, Any] | None = None,
-    flux_model: str = "auto",
+    instruments: Mapping[str, Mapping[str, Any]] | None = None,
+    coplanar_deg: float | None = None,
+    non_crossing: bool = False,
+    flux_model: str | None = None,
+    evolution: Any = None,
     start: Track | None = None,
+    bayes_factors: bool = True,
     chains: int = 4,
-    draws: int = 1000,
+    draws: int = 4000,
     seed: int = 0,
+    checkpoint: PathLike | None = None,
     out: PathLike | None = None,
     overwrite: bool = False,
 ) -> Posterior:
-    """Sample one planet's orbit and flux, given maps and the limits of epochs whose maps are lost.
+    """Sample the orbits, fluxes and masses of a star's planets, given all that is known of them.
+
+    Any prior is a NumPyro distribution, a value that fixes the variable, or a mean and a standard deviation.
 
     Args:
-        maps: Likelihood maps, or their paths.
-        limits: Contrast curves or maps of limits in which the planet was not seen, or their paths.
-        mass_msun: The total mass: a value, or a value and its standard deviation. So is ``parallax_mas``.
+        maps: Likelihood maps or their paths; or ``Reduction.pixels()``, to fit an epoch's pixels.
+        limits: Contrast curves, or maps of limits or completeness, in which no planet was seen; or their paths.
+        astrometry: Tables of positions, in orbitize!'s or orvara's form. Any velocities in them are used too.
+        rv: Tables of radial velocities. ``relative_rv`` are those of companions less the star's.
+        hgca: The Hipparcos-Gaia Catalog of Accelerations, from which ``hip_id`` picks the star.
+        hipparcos: The star's Hipparcos-2 residuals. ``gaia_scans`` are its scans, from GOST.
+        mass_msun: The star's mass. Planets have none unless the data or their priors give one, so it is then the total.
+        radec_deg: With ``proper_motion_mas_yr``, the star's, for the Bayes factor against a background star.
+        planets: Their number or their names. The first is object 1 of the tables.
         sma_au: The ends of a log-uniform prior; 0.001 and 10,000 by default.
-        priors: NumPyro distributions, or fixed values, for any of the six elements; and a distribution
-            for ``flux``. The defaults are orbitize!'s, and a flux that is positive and otherwise flat.
-        flux_model: ``common-flux``, ``free-flux``, or ``auto``, which shares a flux where the units allow it.
-        start: A track from ``search`` through the same maps. By default they are searched here.
+        priors: On any of the six elements, ``mass_mjup``, ``flux`` and ``flux_scatter``; or such priors under a
+            planet's name. The defaults are orbitize!'s, and a flux that is positive and otherwise flat.
+        instruments: By name, priors on ``north_deg``, ``scale``, ``jitter_mas``, ``jitter_ms`` and ``offset_ms``.
+        coplanar_deg: The scatter of the orbits' poles about the first one's.
+        flux_model: ``auto``, ``common-flux``, ``per-band``, ``free-flux``, ``hierarchical`` or ``reflected``.
+        evolution: A grid, its path or a :class:`Photometric`. With ``age_myr``, fluxes then follow from masses.
+        start: For one planet, a track from ``search`` through the same maps. By default they are searched here.
+        bayes_factors: Whether to sample again with each planet absent, and as a background star.
         draws: Per chain and round. Rounds go on until the chains agree, for up to eight.
+        checkpoint: The file from which an interrupted fit resumes; ``checkpoint.npz`` in ``out`` by default.
         out: A folder in which to save the result.
     """
     check_destination(out, overwrite=overwrite)
-    check_count(0, seed=seed)
-    record, map_sources, limit_sources = Record("fit", seed), expand(maps), expand(limits)
-    record.add_inputs(map_sources + limit_sources)
-    maps = as_maps(map_sources)
-    limits = [read_limits(item) if isinstance(item, Path) else getattr(item, "map", item) for item in limit_sources]
-    if not maps and not limits:
-        raise InputError("There is nothing to fit. Give one or more maps, or --limits.")
-    check_independent([*maps, *limits])
-    groups = flux_groups([*maps, *limits], flux_model)
-    for k, limit in enumerate(limits, len(maps)):
-        if maps and groups[k] not in groups[: len(maps)]:
+    check_positive(coplanar_deg=coplanar_deg)
+    record = Record("fit", seed)
+    job = Sampling(record, chains, draws, bayes_factors, checkpoint or (out and Path(out) / "checkpoint.npz"))
+    with record.keeping_warnings():
+        terms = _images(record, maps, limits)
+        terms += read_terms(record, astrometry, rv, relative_rv, hgca, hip_id, hipparcos, gaia_scans)
+    if not terms:
+        raise InputError("There is nothing to fit. Give maps, --limits, --astrometry, --rv or --hgca.")
+    observed = Observed.of(terms, radec_deg, proper_motion_mas_yr)
+    photometric = evolution if isinstance(evolution, Photometric | None) else Photometric(evolution)
+    if photometric is not None and (age_myr is None or not observed.epochs):
+        raise InputError("An evolutionary grid needs the star's age_myr, and maps or limits whose fluxes it explains.")
+    record.add_inputs([photometric and photometric.grid])
+    choice = FluxChoice(flux_model or ("auto" if photometric is None else "evolution"), observed, photometric)
+
+    with jax.enable_x64(True):
+        names = fit_priors.planet_names(planets, priors or {}, observed)
+        chosen = fit_priors.planet_priors(names, priors or {}, sma_au)
+        star = {"mass_msun": mass_msun, "parallax_mas": parallax_mas} | ({"age_myr": age_myr} if photometric else {})
+        model = SystemModel(
+            names=tuple(chosen),
+            priors={name: _dynamical(own, observed, choice) for name, own in chosen.items()},
+            star={name: fit_priors.star_prior(value, name) for name, value in star.items()},
+            astrometry=next(iter(observed.astrometry), None),
+            velocities=next(iter(observed.velocities), None),
+            star_motions=tuple(observed.star_motions),
+            instruments=fit_priors.instrument_priors(instruments or {}, observed),
+            coplanar_deg=coplanar_deg and float(coplanar_deg),
+            non_crossing=bool(non_crossing),
+            alike=fit_priors.alike(chosen, observed),
+        )
+        tracks: dict[str, Track] = {}
+        if observed.epochs:
+            with record.timed("search"):
+                model, tracks = _with_images(model, chosen, choice, start, record)
+        record.settings |= fit_priors.described(
+            {"star": model.star, "priors": model.priors, "instruments": model.instruments}
+        )
+        record.settings |= {"planets": names, "coplanar_deg": coplanar_deg, "non_crossing": non_crossing}
+        # The terms of images are relative to there being no planet.
+        known = {"no_planet": Evidence(0.0, 0.0)} if len(terms) == len(observed.epochs) else {}
+        posterior = dataclasses.replace(job.run(model, model.names, observed, tracks, known), model=model)
+    check_fit(posterior, model)
+    if out is not None:
+        posterior.save(out, overwrite=overwrite)
+    job.finish()
+    return posterior
+
+
+def _images(record: Record, maps: Any, limits: Any) -> list[Any]:
+    record.add_inputs((maps := expand(maps)) + (limits := expand(limits)))
+    limits = [as_limits(item) for item in limits]
+    for item in limits:
+        if not isinstance(item, AbstractLimits):
+            raise InputError(f"Limits must be a path or a result of read_limits, not {type(item).__name__}.")
+    return [item if isinstance(item, ReducedPixels) else as_maps([item])[0] for item in maps] + limits
+
+
+def read_terms(
+    record: Record, astrometry: Any = (), rv: Any = (), relative_rv: Any = (), hgca: Any = None,
+    hip_id: int | None = None, hipparcos: Any = None, gaia_scans: PathLike | None = None,
+) -> list[Any]:  # fmt: skip
+    """All that is not an image, as one term of each kind."""
+    tables = {"astrometry": expand(astrometry), "rv": expand(rv), "relative_rv": expand(relative_rv)}
+    given = [item for items in tables.values() for item in items]
+    record.add_inputs([*given, hgca, hipparcos, gaia_scans])
+    unread = {
+        kind: [item for item in items if not isinstance(item, Astrometry | Velocities)]
+        for kind, items in tables.items()
+    }
+    terms = [item for item in given if isinstance(item, Astrometry | Velocities)] + list(read_measurements(**unread))
+    if isinstance(hgca, str | os.PathLike):
+        scans = hipparcos if isinstance(hipparcos, str | os.PathLike) else None
+        hgca = read_hgca(hgca, hip_id, hipparcos=scans, gaia_scans=gaia_scans)
+    elif hip_id is not None or gaia_scans is not None or not isinstance(hgca, ProperMotions | None):
+        raise InputError("hip_id and gaia_scans go with hgca, the path of the Hipparcos-Gaia catalogue.")
+    terms += [hgca, hipparcos if isinstance(hipparcos, Abscissae | None) else read_hipparcos(hipparcos)]
+    terms = [term for term in terms if term is not None]
+    if len({type(term) for term in terms}) < len(terms):
+        raise InputError("Give several tables as paths, or read them together: read_astrometry and read_rv take lists.")
+    return terms
+
+
+def _dynamical(priors: Mapping[str, Any], observed: Observed, choice: FluxChoice) -> dict[str, Any]:
+    """The priors on the elements, and on the mass if the data need one."""
+    chosen = {name: prior for name, prior in priors.items() if name not in fit_priors.FLUX_PRIORS}
+    if choice.evolution is not None:
+        grid = choice.evolution.fluxes(observed.epochs, choice.groups, measured=False).grid
+        chosen.setdefault("mass_mjup", dist.LogUniform(*np.exp(grid.log_mass_mjup[[0, -1]]).tolist()))
+    if observed.star_motions or any(term.stellar_instruments for term in observed.velocities):
+        chosen.setdefault("mass_mjup", dist.LogUniform(*fit_priors.DEFAULT_MASS_MJUP))
+    return chosen
+
+
+def _with_images(
+    model: SystemModel, priors: Mapping[str, Mapping[str, Any]], choice: FluxChoice, start: Track | None, record: Record
+) -> tuple[SystemModel, dict[str, Track]]:
+    """The model with its images and fluxes, and the tracks that set the fluxes' priors and the pixels' patches."""
+    observed, groups, count = choice.observed, choice.groups, len(choice.observed.maps)
+    for k, limit in enumerate(observed.limits, count):
+        if count and groups[k] not in groups[:count] and choice.evolution is None:
             record.warn(
                 f"{limit.name} shares no band and physical unit with a map, so it says next to nothing about "
                 "the orbit. If its fluxes are on the maps' scale, use --flux-model common-flux."
             )
-    chosen = dict(priors or {})
-    for name in chosen:
-        if name not in (*ELEMENTS[:6], "flux"):
-            raise unknown_name("prior", name, (*ELEMENTS[:6], "flux"))
-    if sma_au is not None and "sma_au" in chosen:
-        raise InputError("The semi-major axis has both a range and a prior. Give one.")
-    star = {
-        "mtot_msun": mean_and_sigma(mass_msun, "mass_msun"),
-        "parallax_mas": mean_and_sigma(parallax_mas, "parallax_mas"),
+
+    def lit(images: Images, tracks: Sequence[Track]) -> SystemModel:
+        own = {name: {key: p[key] for key in fit_priors.FLUX_PRIORS if key in p} for name, p in priors.items()}
+        return dataclasses.replace(model, images=images, fluxes={n: choice.model(own[n], tracks) for n in model.names})
+
+    images = Images.of(observed.maps, observed.limits, crowded=len(model.names) > 1)
+    if start is not None and model.names == ("",):
+        tracks = {"": start}
+    else:
+        tracks = starting_tracks(lit(images, []), model.names, observed, groups[:count], record.seed)
+    model = lit(dataclasses.replace(images, patches=_patches(observed, list(tracks.values()))), list(tracks.values()))
+    firsts = [observed.epochs[groups.index(group)] for group in sorted(set(groups))]
+    record.settings |= {
+        "flux_model": choice.name,
+        "flux_group_of_each_epoch": groups,
+        "flux_bands_and_units": [(epoch.band, epoch.unit) for epoch in firsts],
+        "flux_priors": fit_priors.described({name: getattr(law, "prior", None) for name, law in model.fluxes.items()}),
     }
-    record.settings = {**star, "flux_model": describe_flux_groups(groups), "flux_group_of_each_epoch": groups}
-
-    with jax.enable_x64(True):
-        flux_prior = chosen.pop("flux", None)
-        chosen.setdefault(
-            "sma_au", dist.LogUniform(*value_range(DEFAULT_SMA_AU if sma_au is None else sma_au, "sma_au"))
-        )
-        chosen |= {name: _positive_normal(*pair) for name, pair in star.items()}
-        with record.timed("search"):
-            if maps and (start is None or not can_anchor(chosen)):
-                start = starting_track(maps, groups[: len(maps)], chosen, record)
-        found = np.zeros(0) if start is None else (np.abs(start.snr) + 1) * start.sigma
-        scales = flux_scales(maps, limits, groups, found).squeeze()
-        if flux_prior is not None and not isinstance(flux_prior, dist.Distribution):
-            raise InputError("The prior on flux must be a distribution, not a fixed value.")
-        flux_prior = dist.HalfNormal(scales) if flux_prior is None else flux_prior
-        record.settings["priors"] = {name: _describe(prior) for name, prior in (chosen | {"flux": flux_prior}).items()}
-        model = planet_model(maps, limits, groups, chosen, flux_prior.expand(scales.shape).to_event())
-        tracks = {} if start is None else {"": start}
-        posterior = run_chains(model, orbit_priors(model), maps, tracks, record, chains=chains, draws=draws)
-    record.settings["flux_unit_of_each_epoch"] = [epoch.unit for epoch in [*maps, *limits]]
-    if out is not None:
-        posterior.save(out, overwrite=overwrite)
-    return posterior
+    return model, tracks
 
 
-def _positive_normal(mean: float, sigma: float) -> Any:
-    return dist.TruncatedNormal(mean, sigma, low=0.0) if sigma else mean
-
-
-def _describe(prior: Any) -> Any:
-    if not isinstance(prior, dist.Distribution):
-        return prior
-    base = prior.base_dist if hasattr(prior, "base_dist") and not hasattr(prior, "high") else prior
-    return {type(base).__name__: {name: getattr(base, name) for name in base.arg_constraints if hasattr(base, name)}}
+def _patches(observed: Observed, tracks: Sequence[Track]) -> dict[int, Patches]:
+    places = {k: [track.offsets_mas[k] for track in tracks if np.isfinite(track.snr[k])] for k in observed.pixels}
+    return {k: observed.pixels[k].near(offsets_mas) for k, offsets_mas in places.items() if offsets_mas}

@@ -2,11 +2,14 @@
 
 import dataclasses
 import functools
-import json
+import math
 import re
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import arviz
+import equinox as eqx
 import jax
 import numpy as np
 import xarray
@@ -14,52 +17,74 @@ from astropy.table import Table
 from matplotlib.figure import Figure
 
 from diffhci.core.errors import InputError, unknown_name
-from diffhci.core.likelihood_map import LikelihoodMap
+from diffhci.core.flux_groups import flux_groups
+from diffhci.core.limits import AbstractLimits
+from diffhci.core.source import offsets_from_star
+from diffhci.inference.evidence import Evidence
 from diffhci.inference.fold import folded
-from diffhci.inference.nuts import Draws
-from diffhci.inference.priors import ELEMENTS, site
+from diffhci.inference.model import ASTROMETRY_TERMS, VELOCITY_TERMS, SystemModel
+from diffhci.inference.sites import ELEMENTS, site
+from diffhci.io.dates import plausible_mjd
 from diffhci.io.folder import PathLike, staged_file
-from diffhci.io.posterior import posterior_tree
+from diffhci.io.latex import latex_table
+from diffhci.io.posterior import Draws, posterior_tree, read_tree
+from diffhci.io.tables import result_table, write_table
 from diffhci.orbits.orbit import REFERENCE_MJD, Orbit, period_days
+from diffhci.orbits.phase import lambert
+from diffhci.orbits.planet import Planet
+from diffhci.pipeline.forecast import Forecast, Prediction, as_limits, chance_missed
+from diffhci.pipeline.inputs import numbers, value_range
+from diffhci.pipeline.misfits import Misfit, map_misfit, misfits
+from diffhci.pipeline.observed import Observed
 from diffhci.pipeline.result import AbstractResult, Record
+from diffhci.pipeline.upper_limits import UpperLimits, posterior_mass_limits
 from diffhci.report import page, posterior_figures
 
 MAX_R_HAT = 1.01
-_ORBITS_DRAWN = 100
+DETECTED_ABOVE = 5.0
+"""The log Bayes factor against no planet, 150 to 1, under which a result gives upper limits."""
+
+_ORBITS_DRAWN, _ORBITS_FORECAST = 100, 4000
 _MAX_PANELS = 9
-
-
-@dataclasses.dataclass(frozen=True)
-class Prediction:
-    """Draws of a planet's (east, north) offset on one date."""
-
-    epoch_mjd: float
-    offsets_mas: np.ndarray
-
-    def plot(self) -> Figure:
-        return posterior_figures.prediction_figure(self.offsets_mas, self.epoch_mjd)
+_RIVALS = {"no_planet": "no planet", "background": "a background star"}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Posterior(AbstractResult):
-    """Draws shaped ``[chain, draw, ...]``, by name. They hold both mirror images of each orbit."""
+    """Draws shaped ``[chain, draw, ...]``, by name. They hold both mirror images of each orbit.
+
+    Attributes:
+        mirrored: The sets of orbits that the data cannot tell from their mirror images.
+        bayes_factors: Logs, of each planet against ``no_planet`` and against a ``background`` star.
+        prior: Draws of the same variables from the prior, along one axis.
+        model: That of ``fit``.
+    """
 
     draws: Draws
     stats: Draws
     orbit_names: tuple[str, ...]
-    maps: list[LikelihoodMap]
+    mirrored: Sequence[Sequence[str]]
+    evidence: Evidence
+    bayes_factors: dict[str, Evidence]
     record: Record
-
-    def to_arviz(self) -> xarray.DataTree:
-        return posterior_tree(self.draws, self.stats, settings=json.dumps(self.record.summary()["settings"]))
+    observed: Observed
+    prior: Draws
+    model: SystemModel | None = None
 
     @functools.cached_property
     def scalars(self) -> Draws:
-        """Each variable that varies, one component at a time, with the mirror mode folded."""
-        draws, columns = folded(self.draws, self.orbit_names), {}
-        first = [site(name, element) for name in self.orbit_names for element in ELEMENTS[:6]]
-        last = [site(name, element) for name in self.orbit_names for element in ELEMENTS[6:]]
-        for name in [*first, *(name for name in draws if name not in first + last), *last]:
+        """Each variable that varies, one component at a time, with equal mirror images folded."""
+        draws, columns = folded(self.draws, self.orbit_names, self.mirrored), {}
+        first = [site(name, end) for name in self.orbit_names for end in (*ELEMENTS[:6], "mass_mjup", "flux")]
+        for name in sorted(
+            draws,
+            key=lambda name: (
+                first.index(name) if name in first else len(first),
+                "mass" not in name and "mtot" not in name,
+            ),
+        ):
+            if name.endswith("_parallax_mas") and np.array_equal(draws[name], draws.get("parallax_mas")):
+                continue
             for index in np.ndindex(draws[name].shape[2:]):
                 values = draws[name][(..., *index)].astype(float)
                 if np.ptp(values) > 0:
@@ -68,62 +93,273 @@ class Posterior(AbstractResult):
 
     @functools.cached_property
     def summary(self) -> Table:
-        """Quantiles, rank-normalised R-hat and bulk effective sample size, with the mirror mode folded."""
+        """Quantiles, rank-normalised R-hat and bulk effective sample size. Angles are unwrapped about their means."""
         rows = [
             (name, *np.quantile(values, [0.5, 0.16, 0.84, 0.005, 0.995]), arviz.rhat(values), arviz.ess(values))
             for name, values in self.scalars.items()
         ]
         return Table(rows=rows, names=("variable", "median", "16%", "84%", "0.5%", "99.5%", "r_hat", "ess_bulk"))
 
+    @property
+    def r_hat(self) -> float:
+        return float(np.max(self.summary["r_hat"]))
+
+    @property
+    def ess(self) -> float:
+        return float(np.min(self.summary["ess_bulk"]))
+
+    def latex(self) -> str:
+        """The medians and 68% intervals, as a ``tabular``."""
+        return latex_table(self.summary)
+
     def orbit(self, name: str | None = None) -> Orbit:
         """All the draws of one orbit, as flat arrays of elements."""
+        return self._planets()[self._index(name)].orbit
+
+    def _index(self, name: str | None) -> int:
         if name is None and len(self.orbit_names) != 1:
             raise InputError(f"The model has {len(self.orbit_names)} orbits. Name one of {self.orbit_names}.")
-        name = self.orbit_names[0] if name is None else name
-        if name not in self.orbit_names:
-            raise unknown_name("orbit", name, self.orbit_names)
-        return Orbit(*(self.draws[site(name, element)].ravel() for element in ELEMENTS))
+        if name not in (None, *self.orbit_names):
+            raise unknown_name("orbit", str(name), self.orbit_names)
+        return 0 if name is None else self.orbit_names.index(name)
+
+    def _flat(self, label: str) -> np.ndarray:
+        return self.draws[label].reshape(-1, *self.draws[label].shape[2:])
+
+    def _planets(self, rows: Any = slice(None)) -> list[Planet]:
+        """A planet has a mass if the model names one ``{name}_mass_mjup``."""
+
+        def planet(name: str) -> Planet:
+            mass = self._flat(label)[rows] if (label := site(name, "mass_mjup")) in self.draws else None
+            return Planet(Orbit(*(self._flat(site(name, element))[rows] for element in ELEMENTS)), mass_mjup=mass)
+
+        return [planet(name) for name in self.orbit_names]
+
+    def _some(self, count: int) -> np.ndarray:
+        """A column of draws' indices."""
+        return np.unique(np.linspace(0, self.stats["lp"].size - 1, count).astype(int))[:, None]
+
+    def offsets_mas(self, epoch_mjd: Any, name: str | None = None, rows: Any = slice(None)) -> np.ndarray:
+        with jax.enable_x64(True):
+            return np.asarray(_offsets(self._planets(rows), np.asarray(epoch_mjd, float))[self._index(name)])
 
     def predict(self, epoch_mjd: float, name: str | None = None) -> Prediction:
-        return Prediction(epoch_mjd, _offsets(self.orbit(name), np.array(float(epoch_mjd))))
+        date = plausible_mjd(numbers(epoch_mjd, "epoch_mjd", [1], "one date")[0], "epoch_mjd")
+        return Prediction(date, self.offsets_mas(date, name))
+
+    def forecast(self, epochs_mjd: Any, sensitivity: Any, *, name: str | None = None, flux: Any = None) -> Forecast:
+        """The chance of a detection on each date, the share of orbits that are hidden, and the best date to look.
+
+        Args:
+            sensitivity: Limits, or a list of them with one for each date; or the ``(inner, outer)`` separations
+                in mas between which a planet is sure to be seen.
+            flux: A number, or a variable's name. By default it is the planet's flux in the limits' band.
+        """
+        given = numbers(epochs_mjd, "epochs_mjd", range(1, 2001), "from 1 to 2,000 dates")
+        dates, rows = np.array([plausible_mjd(date, "epochs_mjd") for date in given]), self._some(_ORBITS_FORECAST)
+        offsets_mas = self.offsets_mas(dates, name, rows)
+        each = [as_limits(item) for item in (sensitivity if isinstance(sensitivity, list | tuple) else [sensitivity])]
+        if not all(isinstance(item, AbstractLimits) for item in each):
+            inner, outer = value_range(np.clip(sensitivity, 1e-9, 1e9), "sensitivity")
+            sep_mas = np.linalg.norm(offsets_mas, axis=-1)
+            return Forecast(dates, offsets_mas, 1.0 * ((sep_mas < inner) | (sep_mas > outer)))
+        if len(each) not in (1, len(dates)):
+            raise InputError(f"There are {len(each)} limits for {len(dates)} dates. Give one, or one for each.")
+        brightness = np.ones(offsets_mas.shape[:2])
+        if self.record.settings.get("flux_model") == "reflected" and flux is None:
+            with jax.enable_x64(True):
+                brightness = np.asarray(self._planets(rows)[self._index(name)].orbit.brightness(dates, lambert))
+        missed = [
+            chance_missed(limits, offsets_mas[:, k], self._flux(limits, name, flux)[rows[:, 0]] * brightness[:, k])
+            for k, limits in enumerate(each * (len(dates) // len(each)))
+        ]
+        return Forecast(dates, offsets_mas, np.transpose(missed))
+
+    def _flux(self, limits: AbstractLimits, name: str | None, flux: Any) -> np.ndarray:
+        if flux is not None and not isinstance(flux, str):
+            return np.full(self.stats["lp"].size, numbers(flux, "flux", [1], "a number, or a variable's name")[0])
+        name, bands = self.orbit_names[self._index(name)], self.record.settings.get("flux_bands_and_units")
+        if flux is None and bands:
+            own = [[band.upper(), unit] == [limits.band.upper(), limits.unit] for band, unit in bands]
+            if any(own):
+                return self._flat(site(name, "flux")).reshape(-1, len(own))[:, own].mean(axis=1)
+        labels = [site(name, f"flux_{limits.band}"), f"flux_{limits.band}", site(name, "flux"), "flux"]
+        for label in [flux] if flux else labels * (not bands):
+            if label in self.draws and self.draws[label].ndim == 2:
+                return self._flat(label)
+        raise InputError(
+            f"The posterior has no flux in band {limits.band!r} and unit {limits.unit!r}, those of {limits.name}. "
+            "Give flux, as a number or the name of a variable."
+        )
+
+    def upper_limits(self, name: str | None = None, *, sma_au: Any = None, probability: float = 0.95) -> Table:
+        """Against semi-major axis: the flux that the images rule out and, with a grid, the mass.
+
+        Where velocities or the star's motion fix masses, ``posterior_mass_mjup`` is that quantile of the draws.
+        """
+        name, observed = self.orbit_names[self._index(name)], self.observed
+        if not 0.5 <= probability < 1:
+            raise InputError(f"probability is {probability}, but must be from 0.5 to 1.")
+        axes = None if sma_au is None else np.array(numbers(sma_au, "sma_au", range(1, 1001), "semi-major axes"))
+        dynamical = (observed.velocities or observed.star_motions) and site(name, "mass_mjup") in self.draws
+        if observed.epochs:
+            prior = {e: self.prior[site(name, e)] for e in ELEMENTS} | {
+                "age_myr": self.prior.get("age_myr", np.zeros(1))
+            }
+            fluxes = self.model.fluxes[name] if self.model else None
+            groups = fluxes.groups if fluxes else flux_groups(observed.epochs)
+            best = self.record.diagnostics.get("best_score") or 0.0
+            bounds = UpperLimits(observed, prior, groups, best, fluxes, probability)
+            table = bounds.table(bounds.default_axes() if axes is None else axes)
+        elif dynamical:
+            ends = np.quantile(self.draws[site(name, "sma_au")], [0.01, 0.99])
+            table = result_table({"sma_au": np.geomspace(*ends, 20) if axes is None else axes}, probability=probability)
+        else:
+            raise InputError(
+                "Upper limits need maps or non-detections, or data that fix a mass, and this result has none."
+            )
+        if dynamical:
+            draws = (self._flat(site(name, label)) for label in ("sma_au", "mass_mjup"))
+            table["posterior_mass_mjup"] = posterior_mass_limits(np.array(table["sma_au"]), *draws, probability)
+        return table
+
+    @functools.cached_property
+    def misfits(self) -> list[Misfit]:
+        """What the draw of highest density leaves of the positions, velocities and proper motions."""
+        best, model = int(self.stats["lp"].argmax()), self.model
+        calibrations = [
+            model.calibration(terms, lambda label, _: np.array(self._flat(label)[best])) if model else {}
+            for terms in (ASTROMETRY_TERMS, VELOCITY_TERMS)
+        ]
+        return misfits(self.observed, jax.tree.map(np.asarray, self._planets(best)), *calibrations)
+
+    def undetected(self) -> list[str]:
+        factors = {name: self.bayes_factors.get(site(name, "no_planet")) for name in self.orbit_names}
+        return [name for name, factor in factors.items() if factor is not None and factor.log < DETECTED_ABOVE]
 
     def headline(self) -> str:
-        rows = [row for row in self.summary if re.search("sma_au$|ecc$|inc_deg$|flux", row["variable"])]
+        rows = [
+            row
+            for row in self.summary
+            if re.search("sma_au$|ecc$|inc_deg$|mass_mjup$|(?<!epoch_)flux", row["variable"])
+        ]
         values = (f"{r['variable']} {r['median']:.3g} ({r['16%']:.3g} to {r['84%']:.3g})" for r in rows or self.summary)
-        return f"Medians and 68% intervals: {', '.join(values)}. R-hat is {self.summary['r_hat'].max():.3f}."
+        sentences = [
+            f"No detection{f' of {name}' * bool(name)}: its numbers reflect the priors." for name in self.undetected()
+        ]
+        sentences.append(f"Medians and 68% intervals: {', '.join(values)}.")
+        for name in self.orbit_names:
+            for rival, words in _RIVALS.items():
+                if factor := self.bayes_factors.get(site(name, rival)):
+                    sentences.append(f"The data favour {name or 'a planet'} over {words} by {_odds(factor.log)}.")
+        verdict = "agree" if self.r_hat < MAX_R_HAT else "disagree, so do not use these numbers"
+        diverged, count = int(self.stats["diverging"].sum()), self.stats["lp"].size
+        sentences.append(f"The chains {verdict} (R-hat {self.r_hat:.3f}); {diverged} of {count} NUTS steps diverged.")
+        return " ".join(sentences)
 
     def plot(self, name: str | None = None) -> Figure:
         """Orbits drawn from the posterior, on the sky and against time."""
-        orbit = self.orbit(name)
-        step = max(len(orbit.ecc) // _ORBITS_DRAWN, 1)
-        few = jax.tree.map(lambda element: element[::step, None], orbit)
-        dates = np.array(sorted(m.date() for m in self.maps))
-        anomaly = np.linspace(0, 2 * np.pi, 200)
-        phases = (anomaly - few.ecc * np.sin(anomaly)) / (2 * np.pi) + few.tau
-        whole = _offsets(few, REFERENCE_MJD + phases * period_days(few.sma_au, few.mtot_msun))
-        if not len(dates):
-            return posterior_figures.sky_figure(whole, None, None)
-        margin = max(np.ptp(dates) / 3, 180)
-        span = np.linspace(dates[0] - margin, dates[-1] + margin, 150)
-        at_epochs = _offsets(jax.tree.map(lambda element: element[:, None], orbit), dates)
-        return posterior_figures.sky_figure(whole, (span, _offsets(few, span)), (dates, at_epochs))
+        names = self.orbit_names if name is None else [name]
+        return posterior_figures.sky_figure([self._drawn(name) for name in names])
 
-    def corner(self) -> Figure:
-        return posterior_figures.corner_figure(dict(list(self.scalars.items())[:_MAX_PANELS]))
+    def _drawn(self, name: str) -> posterior_figures.Drawn:
+        rows, index = self._some(_ORBITS_DRAWN), self._index(name)
+        few, anomaly = self._planets(rows)[index].orbit, np.linspace(0, 2 * np.pi, 200)
+        phases = (anomaly - few.ecc * np.sin(anomaly)) / (2 * np.pi) + few.tau
+        whole = self.offsets_mas(REFERENCE_MJD + phases * period_days(few.sma_au, few.mtot_msun), name, rows)
+        dates = self.observed.dates_mjd if len(self.observed.dates_mjd) else np.array([REFERENCE_MJD])
+        margin = max(np.ptp(dates) / 3, 180)
+        span = np.linspace(dates[0] - margin, dates[-1] + margin, 200)
+        seen = np.array([epoch.date() for epoch in self.observed.epochs])
+        fitted = self.offsets_mas(seen, name, self._some(_ORBITS_FORECAST))
+        low, middle, high = np.quantile(fitted, [0.16, 0.5, 0.84], axis=0) if len(seen) else np.zeros((3, 0, 2))
+        measured = self.observed.positions(index + 1)
+        return posterior_figures.Drawn(
+            whole, span, self.offsets_mas(span, name, rows), measured, (seen, middle, (high - low) / 2)
+        )
+
+    def corner(self, variables: Sequence[str] | None = None) -> Figure:
+        """Of the first nine variables, or of those named."""
+        for name in variables or ():
+            if name not in self.scalars:
+                raise unknown_name("variable", name, self.scalars)
+        return posterior_figures.corner_figure(
+            {n: self.scalars[n] for n in variables or list(self.scalars)[:_MAX_PANELS]}
+        )
+
+    def residuals(self) -> Figure:
+        """Each measurement less the draw of highest density."""
+        if not (found := self._all_misfits):
+            raise InputError("This result holds no measurements to take residuals of.")
+        return posterior_figures.residual_figure(found)
+
+    @functools.cached_property
+    def _all_misfits(self) -> list[Misfit]:
+        if self.model is None or not (maps := self.observed.maps):
+            return self.misfits
+        best, fluxes = int(self.stats["lp"].argmax()), []
+        planets = jax.tree.map(np.asarray, self._planets(best))
+        for name, planet in zip(self.orbit_names, planets, strict=True):
+            law = self.model.fluxes[name]
+            flux = np.atleast_1d(self._flat(site(name, "flux"))[best])[list(law.groups)]
+            flux = self._flat(label)[best] if (label := site(name, "epoch_flux")) in self.draws else flux
+            lit = Planet(planet.orbit, flux[: len(maps)], None, getattr(law, "phase_function", None))
+            with jax.enable_x64(True):
+                fluxes.append(lit.flux_in("", np.array([m.date() for m in maps])))
+        return [*self.misfits, map_misfit(self.observed, planets, np.array(fluxes))]
+
+    def common_proper_motion(self, name: str | None = None) -> Figure:
+        """The planet's positions and orbits, beside the path of a distant star that lay on its best position."""
+        drawn = self._drawn(self.orbit_names[self._index(name)])
+        drift = self.observed.drift(float(np.median(self.orbit(name).parallax_mas)), drawn.span_mjd)
+        return posterior_figures.motion_figure(drawn, drift.dates_mjd, drift.offsets_mas)
+
+    @functools.cached_property
+    def _limit_tables(self) -> dict[str, Table]:
+        known = self.observed.epochs or self.observed.velocities or self.observed.star_motions
+        return {name: self.upper_limits(name) for name in self.undetected() if known and self.model is not None}
+
+    @functools.cached_property
+    def _figures(self) -> dict[str, tuple[Figure, str]]:
+        """By file name, with captions."""
+        figures = {}
+        if self.orbit_names:
+            figures["sky"] = (
+                self.plot(),
+                "Orbits drawn from the posterior. Black points were measured; red ones are fitted.",
+            )
+        for name, table in self._limit_tables.items():
+            caption = (
+                "What is ruled out with 95% probability. There is no limit where over 5% of the orbits stay hidden."
+            )
+            figures[site(name, "upper_limits")] = posterior_figures.limits_figure(table), caption
+        if self._all_misfits:
+            figures["residuals"] = self.residuals(), "Measured less predicted, for the draw of highest density."
+        for name in self.orbit_names if self.observed.host is not None and len(self.observed.dates_mjd) else ():
+            caption = "The orbits, and in grey the path of a distant star at rest."
+            figures[site(name, "common_proper_motion")] = self.common_proper_motion(name), caption
+        figures["corner"] = self.corner(), "The posterior, with equal mirror images folded. Contours hold 68% and 95%."
+        return figures
 
     def sections(self) -> list[page.Section]:
-        caption = "Orbits drawn from the posterior. Crosses span the 68% interval of the position at each epoch."
-        blocks = [page.picture(self.plot(name), caption) for name in self.orbit_names]
-        blocks += [
-            page.table(self.summary, "The mirror image, with aop_deg and pan_deg both 180 degrees on, is folded in."),
-            page.picture(self.corner(), "The posterior, with the mirror mode folded. Contours hold 68% and 95%."),
-        ]
+        blocks = [page.picture(*pair) for pair in self._figures.values()]
+        folding = " The mirror image, with aop_deg and pan_deg both 180 degrees on, is folded in." * bool(self.mirrored)
+        blocks.insert(1, page.table(self.summary, "Angles are unwrapped about their means." + folding))
         traces = posterior_figures.trace_figure(dict(list(self.scalars.items())[:_MAX_PANELS]))
         checks = [page.facts(self.record.summary()["diagnostics"]), page.picture(traces, "Each chain has a colour.")]
         return [page.Section("Posterior", blocks), page.Section("Sampler diagnostics", checks)]
 
+    def to_arviz(self) -> xarray.DataTree:
+        facts = {"orbit_names": self.orbit_names, "mirrored": self.mirrored, **self.record.summary()}
+        return posterior_tree(self.draws, self.stats, self.prior, facts)
+
     def write_files(self, folder: Path) -> None:
         self.to_arviz().to_netcdf(folder / "posterior.nc", engine="h5netcdf")
+        (folder / "table.tex").write_text(self.latex(), encoding="utf-8")
+        for name, table in self._limit_tables.items():
+            write_table(table, folder / f"{_file_name(site(name, 'upper_limits'))}.ecsv")
+        for name, (figure, _) in self._figures.items():
+            figure.savefig(folder / f"{_file_name(name)}.pdf")
 
     def save(self, out: PathLike, *, overwrite: bool = False) -> None:
         """To one ArviZ file if ``out`` ends in ``.nc``; otherwise to a folder, with the report."""
@@ -134,9 +370,25 @@ class Posterior(AbstractResult):
             self.to_arviz().to_netcdf(file, engine="h5netcdf")
 
 
-_jitted_offsets = jax.jit(Orbit.offset_mas)
+def read_posterior(path: PathLike) -> Posterior:
+    """A saved ``posterior.nc``, or its folder, for summaries and forecasts. It does not hold the data."""
+    draws, stats, prior, facts = read_tree(Path(path) / "posterior.nc" if Path(path).is_dir() else path)
+    record = Record(**{field.name: facts[field.name] for field in dataclasses.fields(Record)})
+    evidence = Evidence(**record.diagnostics["log_evidence"])
+    factors = {label: Evidence(**factor) for label, factor in record.diagnostics["log_bayes_factors"].items()}
+    return Posterior(
+        draws, stats, tuple(facts["orbit_names"]), facts["mirrored"], evidence, factors, record, Observed(), prior
+    )
 
 
-def _offsets(orbit: Orbit, epoch_mjd: np.ndarray) -> np.ndarray:
-    with jax.enable_x64(True):
-        return np.asarray(_jitted_offsets(orbit, epoch_mjd))
+_offsets = eqx.filter_jit(offsets_from_star)
+
+
+def _file_name(name: str) -> str:
+    return re.sub(r"\W", "_", name)
+
+
+def _odds(log_factor: float) -> str:
+    size = abs(log_factor) / math.log(10)
+    text = f"10^{size:.0f}" if size > 5 else f"{float(f'{10**size:.2g}'):,g}"
+    return f"{text} to 1" if log_factor >= 0 else f"1 to {text}"

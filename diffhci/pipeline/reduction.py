@@ -20,6 +20,7 @@ from diffhci.detection.limits import flux_limits
 from diffhci.detection.marginalised import Marginalised
 from diffhci.detection.source_posterior import source_draws
 from diffhci.flip.drift import Drift
+from diffhci.inference.patches import ReducedPixels
 from diffhci.io.drift import write_drift
 from diffhci.io.fits_file import is_fits
 from diffhci.io.folder import PathLike, staged_file
@@ -30,8 +31,6 @@ from diffhci.pipeline.inputs import check_count
 from diffhci.pipeline.measurement import Measurement
 from diffhci.pipeline.result import AbstractResult, Record
 from diffhci.report import epoch_figures, page, wavefront_figures
-
-"""The false-alarm probability under which a headline calls something a detection."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,14 +75,22 @@ class Reduction(AbstractResult):
 
     def measure(self, candidate: Candidate, *, draws: int = 4000, seed: int = 0) -> Measurement:
         """The posterior of a candidate's position and flux, with the wavefront and the star's position marginalised."""
-        if not isinstance(self.detection.tuned, Marginalised):
-            raise InputError("measure needs the method flip. With other methods, use the candidate's own errors.")
+        self._check_flip("measure", "use the candidate's own errors")
         if candidate not in self.candidates:
             raise InputError(f"measure takes one of this result's candidates, not {candidate!r}.")
         check_count(2, draws=draws)
         with jax.enable_x64(False):
             values = source_draws(self.detection, candidate, draws, np.random.default_rng(seed))
         return Measurement(values[:, 0], values[:, 1:], self.map)
+
+    def pixels(self) -> ReducedPixels:
+        """This epoch for a fit to its pixels, which suits bright or overlapping planets better than its map."""
+        self._check_flip("A fit to the pixels", "fit the map")
+        return ReducedPixels(self.map, self.detection)
+
+    def _check_flip(self, use: str, otherwise: str) -> None:
+        if not isinstance(self.detection.tuned, Marginalised):
+            raise InputError(f"{use} needs the method flip. With other methods, {otherwise}.")
 
     def limits(self, *, completeness: float = 0.5, false_alarm_prob: float | None = None) -> Limits:
         """The flux found with probability ``completeness``; bright sources do not count as noise.

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,40 +16,44 @@ from matplotlib.figure import Figure
 from diffhci.core.errors import InputError
 from diffhci.core.likelihood_map import LikelihoodMap
 from diffhci.inference.priors import DEFAULT_SMA_AU
+from diffhci.inference.sites import ELEMENTS
 from diffhci.io.folder import PathLike, check_destination
 from diffhci.io.frames import FrameOptions
 from diffhci.io.limits import read_limits
 from diffhci.io.maps import read_map
-from diffhci.io.system import read_system
-from diffhci.pipeline.fit import fit
-from diffhci.pipeline.inputs import mean_and_sigma, numbers
+from diffhci.io.system import System, read_system
+from diffhci.pipeline import fit_priors
+from diffhci.pipeline.fit import fit, read_terms
+from diffhci.pipeline.flux_models import Photometric
+from diffhci.pipeline.inputs import numbers
+from diffhci.pipeline.observed import Observed
 from diffhci.pipeline.posterior import Posterior
 from diffhci.pipeline.reduce import checked_frames, reduce
 from diffhci.pipeline.reduction import Reduction
 from diffhci.pipeline.result import AbstractResult, Record, log
-from diffhci.pipeline.sample import search_space
 from diffhci.pipeline.search import search
 from diffhci.pipeline.search_result import Search
+from diffhci.pipeline.starting import search_space
 from diffhci.report import page
 from diffhci.stacking.epochs import epoch_dates
 
 _REDUCE_OPTIONS = set(inspect.signature(reduce).parameters) - {
     "science", "star", "teff_k", "mags", "spectrum", "seed", "out", "overwrite",
 }  # fmt: skip
-_WORTH_FITTING = 0.1
+_NOISE_ABOVE = 0.1
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Run(AbstractResult):
     """``reductions`` are keyed by their epoch's number in the file, from 1.
 
-    ``search`` is None with maps of fewer than two dates, and ``posterior`` is None where the search found only noise.
+    ``search`` is None with maps of fewer than two dates.
     """
 
     name: str
     reductions: dict[int, Reduction]
     search: Search | None
-    posterior: Posterior | None
+    posterior: Posterior
     record: Record
 
     def title(self) -> str:
@@ -80,13 +85,11 @@ class Run(AbstractResult):
 
 
 def run(system: PathLike, *, seed: int = 0, out: PathLike | None = None, overwrite: bool = False) -> Run:
-    """Reduce, search and fit all that a ``SYSTEM.toml`` lists.
-
-    An orbit is fitted unless the best track's false-alarm probability is above 10%.
-    """
+    """Reduce, search and fit all that a ``SYSTEM.toml`` lists. Where no planet is found, the fit gives upper limits."""
     check_destination(out, overwrite=overwrite)
-    spec, record = read_system(system, _REDUCE_OPTIONS), Record("run", seed)
-    star: dict[str, Any] = {name: mean_and_sigma(getattr(spec, name), name) for name in ("mass_msun", "parallax_mas")}
+    with jax.enable_x64(True):
+        spec, record = read_system(system, _REDUCE_OPTIONS), Record("run", seed)
+        space = _checked_priors(spec)
     record.add_inputs([system, *(epoch.get(key) for epoch in spec.epochs for key in ("map", "limits"))])
     numbered = [(number, dict(epoch)) for number, epoch in enumerate(spec.epochs, 1)]
     norths = {
@@ -95,6 +98,9 @@ def run(system: PathLike, *, seed: int = 0, out: PathLike | None = None, overwri
     limits = [read_limits(epoch.pop("limits"), **epoch) for _, epoch in numbered if "limits" in epoch]
     by_number = {number: read_map(epoch["map"]) for number, epoch in numbered if "map" in epoch}
 
+    wanted = [number for number, epoch in numbered if epoch.pop("pixels", False)]
+    if any(norths.get(number, [0])[0] for number in wanted):
+        raise InputError(f"In {system}, an epoch that is fitted through its pixels cannot be turned by north_deg.")
     to_reduce, reductions = {number: epoch for number, epoch in numbered if "science" in epoch}, {}
     for number, epoch in to_reduce.items():  # a fault in the last epoch must not cost the reductions before it
         with _naming_epoch(number, system):
@@ -107,26 +113,55 @@ def run(system: PathLike, *, seed: int = 0, out: PathLike | None = None, overwri
             reductions[number] = reduce(**epoch, star=spec.star, seed=seed + number)
         _absorb(record, f"epoch {number}", reductions[number])
         by_number[number] = dataclasses.replace(reductions[number].map, name=f"epoch {number}")
+    pixels = {number: reductions[number].pixels() for number in wanted}
     maps = [_with_north(m, *norths[n]) if n in norths else m for n, m in sorted(by_number.items())]
 
-    found = posterior = None
-    if len(epoch_dates(maps)[0]) > 1:
-        with jax.enable_x64(True):
-            sma_prior = spec.priors.get("sma_au", dist.LogUniform(*DEFAULT_SMA_AU))
-            fixed = {"mtot_msun": star["mass_msun"][0], "parallax_mas": star["parallax_mas"][0], "sma_au": sma_prior}
-            low, high = search_space(maps, fixed).sma_range_au
-        found = search(maps, **star, **spec.motion, sma_au=(low, high * 1.0001), seed=seed)
-        _absorb(record, "search", found)
-    if found is None or found.false_alarm_probs()[0] < _WORTH_FITTING:
-        known: dict[str, Any] = {**star, "priors": spec.priors, "start": found and found.tracks[0]}
-        posterior = fit(maps, limits=limits, seed=seed, **known)
-        _absorb(record, "fit", posterior)
-    else:
-        record.warn("No orbit was fitted, since the best track is probably noise.")
+    found = None
+    if len(maps) > 1 and len(epoch_dates(maps)[0]) > 1:
+        motion = {key: value for key, value in spec.host.items() if key in ("radec_deg", "proper_motion_mas_yr")}
+        # Other data may well show a planet that the maps cannot.
+        with contextlib.suppress(InputError) if spec.measured else contextlib.nullcontext():
+            seen = search_space(maps, space)
+            star: dict[str, Any] = {"mass_msun": seen.mtot_msun, "parallax_mas": seen.parallax_mas}
+            found = search(maps, **star, **motion, sma_au=seen.sma_range_au * [1, 1.0001], seed=seed)
+            _absorb(record, "search", found)
+    options = spec.host | spec.measured | spec.options
+    options |= {"evolution": Photometric(**options["evolution"])} if "evolution" in options else {}
+    images = [pixels[n].with_map(m) if n in pixels else m for n, m in zip(sorted(by_number), maps, strict=True)]
+    checkpoint = out and Path(out) / "checkpoint.npz"
+    start = found.tracks[0] if found and not spec.measured and _is_free(spec) else None
+    posterior = fit(images, limits=limits, start=start, seed=seed, checkpoint=checkpoint, **options)
+    _absorb(record, "fit", posterior)
+    if found and found.false_alarm_probs()[0] > _NOISE_ABOVE and not (spec.measured or posterior.undetected()):
+        record.warn(
+            "The search takes the best track for noise, which the fit's Bayes factor does not. Trust the search."
+        )
     result = Run(spec.name, reductions, found, posterior, record)
     if out is not None:
         result.save(out, overwrite=overwrite)
     return result
+
+
+def _checked_priors(spec: System) -> dict[str, np.ndarray]:
+    """Read the tables and check the priors, before any reduction. Gives draws of what a search needs."""
+    with warnings.catch_warnings(action="ignore"):  # the fit gives them
+        observed = Observed.of(read_terms(Record("run", 0), **spec.measured))
+    given = spec.options["priors"]
+    priors = fit_priors.planet_priors(fit_priors.planet_names(None, given, observed), given, None)
+    fit_priors.instrument_priors(spec.options["instruments"], observed)
+    mass, parallax = (fit_priors.star_prior(spec.host[name], name) for name in ("mass_msun", "parallax_mas"))
+    sizes = np.concatenate([_draws(own.get("sma_au", dist.LogUniform(*DEFAULT_SMA_AU))) for own in priors.values()])
+    return {"sma_au": sizes, "mtot_msun": _draws(mass), "parallax_mas": _draws(parallax)}
+
+
+def _draws(prior: Any) -> np.ndarray:
+    return np.ravel(prior.sample(jax.random.key(0), (20_000,)) if isinstance(prior, dist.Distribution) else prior)
+
+
+def _is_free(spec: System) -> bool:
+    """Whether the search's tracks suit the fit, as they do unless a prior bears on an angle or fixes an element."""
+    priors = [item for own in spec.options["priors"].values() for item in own.items()]
+    return not any(name in ELEMENTS[2:6] or isinstance(prior, float) for name, prior in priors)
 
 
 @contextlib.contextmanager

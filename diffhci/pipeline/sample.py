@@ -1,117 +1,166 @@
-"""``sample``: NUTS on a NumPyro model, started from the tracks that its maps hold."""
+"""``sample``: the posterior and the evidence of a NumPyro model, and its Bayes factors."""
 
-from collections.abc import Callable, Mapping, Sequence
+import dataclasses
+import functools
+import hashlib
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-import numpyro.distributions as dist
 
 from diffhci.core.errors import InputError
 from diffhci.core.flux_groups import flux_groups
-from diffhci.core.likelihood_map import LikelihoodMap
-from diffhci.inference import nuts
-from diffhci.inference.priors import ELEMENTS
-from diffhci.inference.target import Target, orbit_priors
-from diffhci.pipeline.inputs import check_count, check_independent
+from diffhci.core.progress import track
+from diffhci.inference.evidence import Evidence, bridge
+from diffhci.inference.sampler import Sampler, State
+from diffhci.inference.sites import Plan, site
+from diffhci.inference.starts import Hints
+from diffhci.inference.target import WALKERS, Target, orbit_names
+from diffhci.io.checkpoint import SamplerCheckpoint
+from diffhci.io.folder import PathLike
+from diffhci.pipeline.inputs import check_count
+from diffhci.pipeline.observed import Observed
 from diffhci.pipeline.posterior import MAX_R_HAT, Posterior
 from diffhci.pipeline.result import Record
-from diffhci.pipeline.search_plan import plan_search
-from diffhci.stacking.declared import narrowed
-from diffhci.stacking.score import Score
-from diffhci.stacking.space import OrbitSpace, visible_space
-from diffhci.stacking.stack import Stack
-from diffhci.stacking.tracks import Track, subtract_source
+from diffhci.pipeline.starting import for_background, plan_and_hints, starting_tracks
+from diffhci.pipeline.verdicts import check_chains, check_noise
+from diffhci.stacking.tracks import Track
 
+ENOUGH_SAMPLES = 800
 _MAX_ROUNDS = 8
-_WARMUP = 1000
-_ENOUGH_SAMPLES = 800
+_STEPS_BETWEEN_SAVES, _RIVAL_STEPS = 25, 50
+_CERTAIN = -1e12  # a log likelihood that only a measured position of an absent planet reaches
 
 
 def sample(
-    model: Callable[[], Any], *, init_from: Sequence[Any] = (), chains: int = 4, draws: int = 1000, seed: int = 0
-) -> Posterior:
-    """Sample a NumPyro model that takes no arguments.
-
-    The maps among ``init_from`` are searched for a track for each :func:`sample_orbit` in the model, and
-    the chains start there. They run ``draws`` at a time until they agree, for up to eight rounds.
-    """
-    check_count(0, seed=seed)
-    maps = [term for term in init_from if isinstance(term, LikelihoodMap)]
-    check_independent([term for term in init_from if hasattr(term, "date")])
-    record = Record("sample", seed)
-    with jax.enable_x64(True):
-        priors, tracks, left = orbit_priors(model), {}, maps
-        with record.timed("search"):
-            for name in priors if maps else ():
-                tracks[name] = starting_track(left, flux_groups(maps), priors[name], record)
-                left = subtract_source(left, tracks[name])
-        return run_chains(model, priors, maps, tracks, record, chains=chains, draws=draws)
-
-
-def search_space(maps: Sequence[LikelihoodMap], priors: Mapping[str, Any]) -> OrbitSpace:
-    """The part of an orbit's prior that the maps can see."""
-
-    def values(name: str) -> np.ndarray:
-        prior = priors[name]
-        return np.asarray(
-            prior.sample(jax.random.key(0), (20_000,)) if isinstance(prior, dist.Distribution) else [prior]
-        )
-
-    sma_au = values("sma_au")
-    fixed = {
-        name: np.array([priors[name]], float) for name in ELEMENTS[1:6] if isinstance(priors.get(name), int | float)
-    }
-    mass, parallax = [
-        (values(name).mean(), min(values(name).std(), values(name).mean() / 3))
-        for name in ("mtot_msun", "parallax_mas")
-    ]
-    return narrowed(visible_space(maps, (max(sma_au.min(), 1e-6), sma_au.max()), mass, parallax), fixed)
-
-
-def starting_track(
-    maps: Sequence[LikelihoodMap], groups: tuple[int, ...], priors: Mapping[str, Any], record: Record
-) -> Track:
-    """The peak of the likelihood that the sampler sees, so with the maps' noise taken as they state it."""
-    score = Score.of(groups)
-    searcher = plan_search(maps, score, search_space(maps, priors), Record("search", record.seed))
-    return next(searcher.tracks(maps, Stack.of(maps, [m.significance for m in maps], score)))
-
-
-def run_chains(
     model: Callable[[], Any],
-    priors: Mapping[str, Any],
-    maps: Sequence[LikelihoodMap],
-    tracks: Mapping[str, Track],
-    record: Record,
     *,
-    chains: int,
-    draws: int,
+    init_from: Sequence[Any] = (),
+    radec_deg: Any = None,
+    proper_motion_mas_yr: Any = None,
+    bayes_factors: bool = True,
+    chains: int = 4,
+    draws: int = 4000,
+    seed: int = 0,
+    checkpoint: PathLike | None = None,
 ) -> Posterior:
-    """Sample until the chains agree, and record how well they do. Call it with float64 on."""
-    check_count(2, chains=chains)
-    check_count(1, draws=draws)
-    with record.timed("sample"):
-        target = Target(model, priors, tracks, np.array([m.date() for m in maps]))
-        rounds = nuts.rounds(target, n_chains=chains, n_warmup=_WARMUP, n_draws=draws, seed=record.seed)
-        for _, (variables, stats) in zip(range(_MAX_ROUNDS), rounds, strict=False):
-            if stats["lp"].shape[1] < 20:
-                raise InputError("The chains stay outside the priors' bounds: the planet's track does not fit them.")
-            posterior = Posterior(variables, stats, tuple(priors), list(maps), record)
-            r_hat, samples = posterior.summary["r_hat"].max(), posterior.summary["ess_bulk"].min()
-            if r_hat < (1 + MAX_R_HAT) / 2 and samples > _ENOUGH_SAMPLES:
-                break
-    for track in tracks.values():
-        if not track.secure:
-            record.warn(
-                f"The best track scores only {track.score:.1f}, which noise may reach. These draws describe "
-                "that track if it is real; they do not weigh it against other tracks, or against no planet."
-            )
-    divergent = float(stats["diverging"].mean())
-    record.settings |= {"chains": chains, "warmup": _WARMUP, "draws": stats["lp"].shape[1]}
-    record.diagnostics |= {"max_r_hat": r_hat, "min_ess_bulk": samples, "divergences": int(stats["diverging"].sum())}
-    if not r_hat < MAX_R_HAT:
-        record.warn(f"The chains disagree (R-hat {r_hat:.3f}), so these draws are not a posterior yet.")
-    if divergent > 0.01:
-        record.warn(f"{divergent:.1%} of NUTS steps diverged, so the posterior's tails may be too thin.")
+    """Sample a NumPyro model that takes no arguments, as ``fit`` does its own.
+
+    Args:
+        init_from: The model's terms. They suggest where each :func:`sample_orbit` starts, and appear in the plots.
+            Object 1 of a table is the first orbit that the model samples.
+        radec_deg: With ``proper_motion_mas_yr``, the host's, for the Bayes factor against a background star.
+        bayes_factors: Whether to sample the model again with each planet absent, and as a background star.
+        draws: Per chain and round. Rounds go on until the chains agree, for up to eight.
+        checkpoint: A file from which an interrupted run resumes.
+    """
+    observed = Observed.of(init_from, radec_deg, proper_motion_mas_yr)
+    job = Sampling(Record("sample", seed), chains, draws, bayes_factors, checkpoint)
+    # Compiled code is kept for each function, and this one may have come to read other data since its last use.
+    fresh = functools.partial(model)
+    with jax.enable_x64(True):
+        names = orbit_names(fresh)
+        with job.record.timed("search"):
+            tracks = starting_tracks(fresh, names, observed, flux_groups(observed.maps), seed)
+        posterior = job.run(fresh, names, observed, tracks)
+    job.finish()
     return posterior
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampling:
+    """The sampler's settings, checked before any long work."""
+
+    record: Record
+    chains: int
+    draws: int
+    bayes_factors: bool
+    checkpoint: PathLike | None
+
+    def __post_init__(self) -> None:
+        check_count(0, seed=self.record.seed)
+        check_count(2, chains=self.chains)
+        check_count(100, draws=self.draws)
+        if self.chains > WALKERS:
+            raise InputError(f"chains is {self.chains}, but there are only {WALKERS} walkers to share among them.")
+        self._saved  # noqa: B018 (refuses a damaged file)
+
+    @functools.cached_property
+    def _saved(self) -> SamplerCheckpoint:
+        return SamplerCheckpoint(self.checkpoint)
+
+    def finish(self) -> None:
+        """Call it once the result is safe."""
+        if self.checkpoint is not None:
+            Path(self.checkpoint).unlink(missing_ok=True)
+
+    def run(
+        self, model: Callable[[], Any], names: Sequence[str], observed: Observed, tracks: Mapping[str, Track],
+        known: Mapping[str, Evidence] | None = None,
+    ) -> Posterior:  # fmt: skip
+        """Sample until the chains agree. ``known`` are the rivals' evidences that need no sampling. Needs float64."""
+        record, each = self.record, WALKERS // self.chains
+        plan, hints = plan_and_hints(names, observed, tracks)
+        with record.timed("sample"):
+            sampler = Sampler(Target(model, plan), record.seed)
+            prior = sampler.prior_draws()
+            for state in itertools.islice(self._rounds(sampler, hints, -(-self.draws // each)), _MAX_ROUNDS):
+                stats = {name: getattr(state.walk, name) for name in ("lp", "diverging", "n_steps", "energy", "jumped")}
+                draws, stats = jax.tree.map(self._as_chains, (sampler.draws(state), stats))
+                evidence = bridge(state.walk, sampler.log_allowed)
+                posterior = Posterior(
+                    draws, stats, tuple(names), sampler.mirrored, evidence, {}, record, observed, prior
+                )
+                if posterior.r_hat < MAX_R_HAT and posterior.ess > ENOUGH_SAMPLES:
+                    break
+        record.settings |= {"chains": self.chains, "draws": stats["lp"].shape[1]}
+        check_chains(posterior, ENOUGH_SAMPLES)
+        with record.timed("bayes_factors"):
+            for label, *rival in self._rivals(names, observed, plan, hints, prior) if self.bayes_factors else ():
+                if other := (known or {}).get(label) or self._evidence(model, *rival):
+                    posterior.bayes_factors[label] = evidence.over(other)
+        record.diagnostics |= {
+            "log_evidence": evidence._asdict(),
+            "best_score": max((t.score for t in tracks.values()), default=None),
+        }
+        record.diagnostics["log_bayes_factors"] = {label: f._asdict() for label, f in posterior.bayes_factors.items()}
+        check_noise(posterior, tracks)
+        return posterior
+
+    def _as_chains(self, values: np.ndarray) -> np.ndarray:
+        """Each chain is the draws of several walkers, end to end."""
+        return np.swapaxes(values, 0, 1)[: WALKERS - WALKERS % self.chains].reshape(self.chains, -1, *values.shape[2:])
+
+    def _rounds(self, sampler: Sampler, hints: Hints, steps: int) -> Iterator[State]:
+        """The state after each further ``steps``, from the checkpoint on if it holds this very run."""
+        fingerprint = [np.float32(field[:256]).tobytes() for field in sampler.prior] + [str(steps).encode()]
+        key = hashlib.sha256(b"".join(fingerprint)).hexdigest()
+        state = self._saved.get(key) or sampler.start(hints)
+        for _ in track(itertools.takewhile(lambda _: state.settling > 0, itertools.count()), "Tempering"):
+            self._saved.put(key, state := sampler.warm_up(state))
+        for goal in itertools.count(steps * max(-(-len(state.walk.lp) // steps), 1), steps):
+            for done in track(range(len(state.walk.lp), goal, _STEPS_BETWEEN_SAVES), "Sampling"):
+                self._saved.put(key, state := sampler.walk(state, min(_STEPS_BETWEEN_SAVES, goal - done)))
+            yield state
+
+    def _rivals(
+        self, names: Sequence[str], observed: Observed, plan: Plan, hints: Hints, prior: Mapping[str, np.ndarray]
+    ) -> Iterator[tuple[str, Plan, Hints]]:
+        for number, name in enumerate(names, 1):
+            if name not in hints.places_mas:
+                yield site(name, "no_planet"), dataclasses.replace(plan, rival=name), hints
+            if observed.host is not None and (name in hints.places_mas or name in hints.tracks):
+                drift = observed.drift(float(np.median(prior[site(name, "parallax_mas")])))
+                yield site(name, "background"), *for_background(name, number, plan, hints, observed, drift)
+
+    def _evidence(self, model: Callable[[], Any], plan: Plan, hints: Hints) -> Evidence | None:
+        sampler = Sampler(Target(model, plan), self.record.seed)
+        likelihoods = sampler.prior.likelihood
+        if likelihoods.max() < _CERTAIN and plan.drift is None:
+            return None
+        if likelihoods.max() - likelihoods.min() < 1e-6:
+            return Evidence(float(likelihoods[0]), 0.0)
+        return bridge(next(self._rounds(sampler, hints, _RIVAL_STEPS)).walk, sampler.log_allowed)

@@ -253,7 +253,9 @@ def _checked_sources(frames: Frames, sources: Sequence[Source]) -> list[tuple[np
     """Each source's offset in every frame, and its flux. One far outside the frames would alias into them."""
     placed = []
     for number, source in enumerate(sources, 1):
-        flux = numbers(source.flux_in(frames.band), f"The flux of source {number}", [1], "a number")[0]
+        flux = numbers(
+            source.flux_in(frames.band, frames.epoch_mjd.mean()), f"The flux of source {number}", [1], "a number"
+        )[0]
         try:
             offsets_mas = np.asarray(source.offset_mas(frames.epoch_mjd), float)
         except (TypeError, ValueError) as error:

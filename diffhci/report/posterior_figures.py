@@ -1,38 +1,132 @@
 """Figures of a posterior."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from scipy import ndimage
 
 from diffhci.report.sky_image import label_sky_axes
 
-type Dated = tuple[np.ndarray, np.ndarray]
-"""Dates, and offsets shaped ``[draw, date, 2]``."""
+type Points = tuple[np.ndarray, np.ndarray, np.ndarray]
+"""Dates, offsets and their errors."""
 
-_FAINT: dict[str, Any] = {"color": "C0", "alpha": 0.15, "linewidth": 0.8}
-_MARKS: dict[str, Any] = {"fmt": ".", "color": "C3", "zorder": 3}
+_FAINT: dict[str, Any] = {"alpha": 0.15, "linewidth": 0.8}
+_AXES = ("East", "North")
 
 
-def sky_figure(ellipses_mas: np.ndarray, tracks: Dated | None, epochs: Dated | None) -> Figure:
+class Drawn(NamedTuple):
+    """Some of a planet's orbits: whole, and through the dates of ``span_mjd``. Each is ``[draw, point, 2]``."""
+
+    ellipses_mas: np.ndarray
+    span_mjd: np.ndarray
+    tracks_mas: np.ndarray
+    measured: Points
+    fitted: Points
+
+
+def sky_figure(planets: Sequence[Drawn]) -> Figure:
+    figure, panels = _sky_and_time()
+    for k, drawn in enumerate(planets):
+        _lines(panels["sky"], drawn.ellipses_mas, f"C{k}")
+        _against_time(panels, drawn, f"C{k}")
+    reach = 1.1 * max(np.quantile(np.abs(drawn.ellipses_mas).max(axis=(1, 2)), 0.8) for drawn in planets)
+    panels["sky"].set(xlim=(-reach, reach), ylim=(-reach, reach))
+    label_sky_axes(panels["sky"])
+    return figure
+
+
+def motion_figure(drawn: Drawn, dates_mjd: np.ndarray, drift_mas: np.ndarray) -> Figure:
+    """The drift is made to pass through the position with the smallest error."""
+    figure, panels = _sky_and_time()
+    dates, offsets_mas, errors_mas = drawn.measured if len(drawn.measured[0]) else drawn.fitted
+    best = np.argmin(np.reshape(errors_mas, (len(dates), -1)).sum(axis=1))
+    path_mas = offsets_mas[best] + drift_mas - drift_mas[np.searchsorted(dates_mjd, dates[best])]
+    _lines(panels["sky"], drawn.tracks_mas, "C0")
+    _against_time(panels, drawn, "C0")
+    panels["sky"].plot(*path_mas.T, color="0.5", linewidth=1, label="A distant star")
+    panels["sky"].plot(*path_mas[np.searchsorted(dates_mjd, dates)].T, "o", color="0.5", markerfacecolor="none")
+    for k, name in enumerate(_AXES):
+        panels[name].plot(dates_mjd, path_mas[:, k], color="0.5", linewidth=1)
+    label_sky_axes(panels["sky"], star=False)
+    panels["sky"].set_adjustable("datalim")
+    panels["sky"].legend()
+    return figure
+
+
+def _sky_and_time() -> tuple[Figure, dict[Any, Axes]]:
     figure = Figure(figsize=(12, 5.6), layout="constrained")
-    panels = figure.subplot_mosaic([["sky", "East"], ["sky", "North"]] if tracks else [["sky"]])
-    sky = panels["sky"]
-    sky.plot(ellipses_mas[..., 0].T, ellipses_mas[..., 1].T, **_FAINT)
-    reach = 1.1 * np.quantile(np.abs(ellipses_mas).max(axis=(1, 2)), 0.8)
-    sky.set(xlim=(-reach, reach), ylim=(-reach, reach))
-    label_sky_axes(sky)
-    if tracks and epochs:
-        low, middle, high = np.quantile(epochs[1], [0.16, 0.5, 0.84], axis=0)
-        spread = np.stack([middle - low, high - middle])
-        sky.errorbar(middle[:, 0], middle[:, 1], xerr=spread[..., 0], yerr=spread[..., 1], **_MARKS)
-        for k, name in enumerate(("East", "North")):
-            panels[name].plot(tracks[0], tracks[1][..., k].T, **_FAINT)
-            panels[name].errorbar(epochs[0], middle[:, k], spread[..., k], **_MARKS)
-            panels[name].set(xlabel="MJD", ylabel=f"{name} (mas)")
+    return figure, figure.subplot_mosaic([["sky", name] for name in _AXES])
+
+
+def _lines(axes: Axes, lines: np.ndarray, colour: str) -> None:
+    axes.add_collection(LineCollection(list(lines), color=colour, **_FAINT))
+    axes.autoscale_view()
+
+
+def _against_time(panels: Mapping[str, Axes], drawn: Drawn, colour: str) -> None:
+    """Also puts the positions on the sky."""
+    for (dates, offsets_mas, errors_mas), ink in ((drawn.measured, "black"), (drawn.fitted, "C3")):
+        errors_mas = np.broadcast_to(np.transpose(errors_mas), (2, len(dates)))
+        marks: dict[str, Any] = {"fmt": ".", "color": ink, "zorder": 3, "linewidth": 1}
+        panels["sky"].errorbar(*offsets_mas.T, xerr=errors_mas[0], yerr=errors_mas[1], **marks)
+        for k, name in enumerate(_AXES):
+            panels[name].errorbar(dates, offsets_mas[:, k], errors_mas[k], **marks)
+    for k, name in enumerate(_AXES):
+        _lines(panels[name], np.stack(np.broadcast_arrays(drawn.span_mjd, drawn.tracks_mas[..., k]), axis=-1), colour)
+        panels[name].set(xlabel="MJD", ylabel=f"{name} (mas)")
+
+
+def residual_figure(misfits: Sequence[Any]) -> Figure:
+    """A panel for each quantity of each set of measurements."""
+    panels = [(misfit, k) for misfit in misfits for k in range(len(misfit.labels))]
+    rows = math.ceil(len(panels) / 2)
+    figure = Figure(figsize=(12, 2.6 * rows + 0.2), layout="constrained")
+    for place, (misfit, k) in enumerate(panels, 1):
+        axes = figure.add_subplot(rows, 2, place)
+        axes.axhline(0, color="0.6", linewidth=0.8)
+        axes.errorbar(misfit.dates_mjd, misfit.residuals[:, k], misfit.errors[:, k], fmt=".", linewidth=0.8)
+        axes.set(xlabel="MJD", ylabel=misfit.labels[k])
+        axes.set_title(misfit.name[-70:], fontsize=9, parse_math=False)
+    return figure
+
+
+def forecast_figure(dates_mjd: np.ndarray, chance: np.ndarray, spread_mas: np.ndarray, best_mjd: float) -> Figure:
+    figure = Figure(figsize=(8, 5), layout="constrained")
+    panels, order = figure.subplots(2, sharex=True), np.argsort(dates_mjd)
+    for axes, values, label in zip(
+        panels, (chance, spread_mas), ("Chance of detection", "68% radius (mas)"), strict=True
+    ):
+        axes.plot(dates_mjd[order], values[order], ".-")
+        axes.axvline(best_mjd, color="C3", linewidth=1)
+        axes.set(ylabel=label, ylim=(0, None))
+    panels[1].set_xlabel("MJD")
+    return figure
+
+
+def limits_figure(table: Any) -> Figure:
+    """Each column against the first, fluxes in one panel and masses in another."""
+    kinds = {
+        "Flux": [n for n in table.colnames if "flux" in n],
+        "Mass (Jupiters)": [n for n in table.colnames if "mass" in n],
+    }
+    kinds = {label: names for label, names in kinds.items() if names}
+    figure = Figure(figsize=(6 * len(kinds), 4.2), layout="constrained")
+    for axes, (label, names) in zip(figure.subplots(1, len(kinds), squeeze=False)[0], kinds.items(), strict=True):
+        for name in names:
+            axes.plot(table["sma_au"], np.where(np.isfinite(table[name]), table[name], np.nan), ".-", label=name)
+        limited = any(np.isfinite(table[name]).any() for name in names)
+        axes.set(
+            xlim=(0.9 * min(table["sma_au"]), 1.1 * max(table["sma_au"])),
+            xscale="log",
+            yscale="log" if limited else "linear",
+        )
+        axes.set(xlabel="Semi-major axis (au)", ylabel=label)
+        axes.legend()
     return figure
 
 

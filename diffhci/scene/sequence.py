@@ -138,7 +138,9 @@ def expose(telescope: SimulatedTelescope, shot: Shot, *, flat: bool = False) -> 
     light = shot.star_jy * telescope.image(frame.star_xy[0], mask_xy, shot.drift_nm, colour=shot.colour)
     for source in shot.sources:
         xy = frame.pixel(np.asarray(source.offset_mas(frame.epoch_mjd), float))[0]
-        light += float(source.flux_in(frame.band)) * telescope.image(xy, mask_xy, shot.drift_nm, colour=None)
+        light += float(source.flux_in(frame.band, frame.epoch_mjd[0])) * telescope.image(
+            xy, mask_xy, shot.drift_nm, colour=None
+        )
     return frame.replace(data=np.float32(light * (1 if flat else telescope.gain) + shot.background)[None])
 
 

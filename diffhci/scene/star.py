@@ -10,7 +10,7 @@ from diffhci.core.errors import InputError
 from diffhci.core.models import MODELS, read_model
 
 _HC_OVER_K_UM_K = 14387.77
-_VEGA_K = 9600.0
+VEGA_K = 9600.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +76,7 @@ class CatalogueBand:
 
     def jy_per_unit(self, spectrum: Spectrum, magnitude: float) -> float:
         """The factor that takes a spectrum to Jy, for a star of this magnitude."""
-        vega, top_hat = Photosphere(_VEGA_K), (np.array(self.span_um), np.ones(2))
+        vega, top_hat = Photosphere(VEGA_K), (np.array(self.span_um), np.ones(2))
         vega_jy = self.zero_jy * band_mean(vega, *top_hat) / float(vega.f_nu(np.array(self.wavelength_um)))
         return 10 ** (-0.4 * magnitude) * vega_jy / band_mean(spectrum, *top_hat)
 

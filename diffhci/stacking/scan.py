@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from diffhci.core.progress import track as progress
@@ -100,10 +101,10 @@ def _best_of(lists: list[TopLists]) -> TopLists:
     return TopLists(np.take_along_axis(marks, order, 1), np.take_along_axis(rows, order, 1))
 
 
-def _digest(*trees: Any) -> str:
+def _digest(tables: Any, bank: AbstractBank, *others: Any) -> str:
     digest = hashlib.sha256()
-    for leaf in jax.tree.leaves(trees):
+    for leaf in jax.tree.leaves((tables, bank, others)):
         digest.update(np.ascontiguousarray(leaf))
-    bank = trees[1]
-    digest.update(repr((bank.n_angles, getattr(bank, "counts", ()), bank.space.phase_function is None)).encode())
+    curve = bank.space.phase_function and np.round(bank.space.phase_function(jnp.linspace(0.1, 3, 16)), 5).tolist()
+    digest.update(repr((bank.n_angles, getattr(bank, "counts", ()), curve)).encode())
     return digest.hexdigest()

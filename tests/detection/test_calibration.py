@@ -3,6 +3,7 @@ import pytest
 from scipy import stats
 
 import diffhci as dh
+from diffhci.core.spline import resample
 from diffhci.detection.false_alarm import FieldTrials
 from diffhci.detection.rescale import rescale
 from tests.synthetic import gaussian, noise_map, speckled_image
@@ -82,7 +83,7 @@ def test_errors_and_limits_mean_what_they_say():
     for _ in range(40):
         image = speckled_image(rng)
         limits = dh.reduce(image, **RESIDUAL).limits(completeness=0.8, false_alarm_prob=0.01)
-        flux = 1 / float(limits.map.inverse_limit(at))
+        flux = float(resample(np.nan_to_num(limits.map.flux_limit), limits.map.grid.pixel(at), order=1))
         best = dh.reduce(image + flux * gaussian(image.shape, 58.3, 56.4), **RESIDUAL).candidates[0]
         found.append(best.false_alarm_prob < 0.01)
         pulls.append([(best.flux - flux) / best.flux_err, (best.sep_mas - np.hypot(*at)) / best.sep_mas_err])

@@ -24,7 +24,7 @@ def check_planets(result, sim):
     found = [candidate for candidate in result.candidates if candidate.false_alarm_prob < 0.01]
     assert len(found) == len(sim.observation.planets)
     for candidate, planet in zip(found, sim.observation.planets, strict=True):
-        flux = planet.flux_in("F444W")
+        flux = planet.flux
         assert abs(candidate.flux - flux) < 3 * candidate.flux_err < flux / 2
         assert np.linalg.norm(candidate.offset_mas - planet.offset_mas(np.zeros(1))) < 3 * candidate.sep_mas_err
 

@@ -53,7 +53,7 @@ def test_saved_limits_read_back_as_the_same_term(saved):
     for limits in (curve, image):
         assert (limits.threshold_sigma, limits.completeness, limits.epoch_mjd, limits.unit) == (5, 0.5, 6e4, "PSF")
     at = np.array([0.0, -250.0])
-    assert float(curve.inverse_limit(at)) == pytest.approx(float(image.inverse_limit(at)), rel=0.15)
+    assert float(curve.censor.snr(at, 1)) == pytest.approx(float(image.censor.snr(at, 1)), rel=0.15)
 
 
 def test_every_file_states_its_format_and_text_stays_text(saved):

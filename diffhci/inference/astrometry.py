@@ -1,0 +1,110 @@
+"""Measured positions of companions relative to their star."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from diffhci.core.errors import InputError, unknown_name
+from diffhci.core.sky import offset_from_polar, turn
+from diffhci.core.source import Source, offsets_from_star
+
+type ByInstrument = Any
+"""One value for all instruments, or a mapping from some of their names to values."""
+
+
+def by_row(values: ByInstrument, instruments: Sequence[str], default: float) -> Any:
+    if not isinstance(values, Mapping):
+        return values
+    for name in values:
+        if name not in instruments:
+            raise unknown_name("instrument", name, set(instruments))
+    names = list(values)
+    rows = np.array([names.index(name) if name in names else len(names) for name in instruments])
+    return jnp.array([*values.values(), default])[rows] if names else default
+
+
+def check_objects(objects: Sequence[int], count: int, name: str) -> None:
+    if max(objects) > count:
+        raise InputError(f"{name} has rows of object {max(objects)}, but the model has only {count} planets.")
+
+
+class Astrometry(eqx.Module):
+    """Each row is Gaussian in the two numbers that were measured.
+
+    Attributes:
+        values: Separation in mas and position angle in degrees where ``polar``; elsewhere east and north in mas.
+        objects: Each row's planet, counting from 1.
+        rows: Where each came from, for messages.
+    """
+
+    epoch_mjd: Float[Any, " row"]
+    values: Float[Any, "row 2"]
+    errors: Float[Any, "row 2"]
+    correlation: Float[Any, " row"]
+    polar: tuple[bool, ...] = eqx.field(static=True)
+    objects: tuple[int, ...] = eqx.field(static=True)
+    instruments: tuple[str, ...] = eqx.field(static=True)
+    rows: tuple[str, ...] = eqx.field(static=True)
+    name: str = eqx.field(static=True)
+
+    @property
+    def _polar(self) -> Bool[np.ndarray, "row 1"]:
+        return np.array(self.polar)[:, None]
+
+    @property
+    def offsets_mas(self) -> np.ndarray:
+        return np.where(self._polar, offset_from_polar(*self.values.T), self.values)
+
+    @property
+    def errors_mas(self) -> np.ndarray:
+        """Along the two axes of each measurement."""
+        return self.errors / self._per_mas()
+
+    def _per_mas(self) -> Any:
+        xp = self.values.__array_namespace__()
+        return xp.where(self._polar & np.array([False, True]), 180 / np.pi / xp.hypot(self.values[:, :1], 1e-9), 1.0)
+
+    def residuals(self, planets: Sequence[Source], north_deg: ByInstrument = 0.0, scale: ByInstrument = 1.0) -> Array:
+        """Measured less predicted, in the units of ``values``. Angles go the short way round."""
+        check_objects(self.objects, len(planets), self.name)
+        tracks = offsets_from_star(planets, self.epoch_mjd)
+        true_mas = sum(jnp.where(np.equal(self.objects, k)[:, None], track, 0) for k, track in enumerate(tracks, 1))
+        # Turned back by a measured position angle, the prediction lies near north, where the angle has no edge.
+        back_deg = by_row(north_deg, self.instruments, 0.0) + self._polar[:, 0] * self.values[:, 1]
+        seen_mas = turn(true_mas, -back_deg) / jnp.asarray(by_row(scale, self.instruments, 1.0))[..., None]
+        if not any(self.polar):
+            return self.values - seen_mas
+        east, north = seen_mas.T
+        around = jnp.stack(
+            [self.values[:, 0] - jnp.sqrt(east**2 + north**2), -jnp.degrees(jnp.arctan2(east, north))], 1
+        )
+        return jnp.where(self._polar, around, self.values - seen_mas)
+
+    def whitened(
+        self,
+        planets: Sequence[Source],
+        *,
+        north_deg: ByInstrument = 0.0,
+        scale: ByInstrument = 1.0,
+        jitter_mas: ByInstrument = 0.0,
+    ) -> tuple[Float[Array, "row 2"], Float[Array, " row"]]:
+        """The residuals as independent standard normal variables, and the area of each row's errors."""
+        first, second = self.residuals(planets, north_deg, scale).T
+        jitter = jnp.asarray(by_row(jitter_mas, self.instruments, 0.0))[..., None] * self._per_mas()
+        variance = self.errors**2 + jitter**2
+        slope = self.correlation * self.errors[:, 0] * self.errors[:, 1] / variance[:, 0]
+        sigmas = jnp.sqrt(variance[:, 0]), jnp.sqrt(variance[:, 1] - slope**2 * variance[:, 0])
+        return jnp.stack([first / sigmas[0], (second - slope * first) / sigmas[1]], axis=1), sigmas[0] * sigmas[1]
+
+    def log_likelihood(self, planets: Sequence[Source], **calibration: ByInstrument) -> Array:
+        """The log density of the measurements. Object 1 is the first planet.
+
+        Keywords correct each instrument: ``north_deg`` is added to its position angles, ``scale`` multiplies
+        its separations, and ``jitter_mas`` joins its errors in quadrature.
+        """
+        deviates, area = self.whitened(planets, **calibration)
+        return -jnp.sum(deviates**2) / 2 - jnp.sum(jnp.log(2 * jnp.pi * area))

@@ -1,0 +1,38 @@
+"""The evidence, by bridge sampling between the posterior's draws and the jumps that were proposed."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import optimize, special
+
+from diffhci.inference.sampler import Walk
+
+_GROUPS = 8
+
+
+class Evidence(NamedTuple):
+    """A natural log, and its Monte Carlo error."""
+
+    log: float
+    error: float
+
+    def over(self, other: "Evidence") -> "Evidence":
+        """The Bayes factor."""
+        return Evidence(self.log - other.log, float(np.hypot(self.error, other.error)))
+
+
+def bridge(walk: Walk, log_allowed: float) -> Evidence:
+    """Meng and Wong's (1996, Statistica Sinica 6, 831) estimate. Its error is the scatter between groups of walkers."""
+    groups = [_root(walk.proposed[:, k::_GROUPS], walk.held[:, k::_GROUPS]) for k in range(_GROUPS)]
+    return Evidence(_root(walk.proposed, walk.held) - log_allowed, float(np.std(groups, ddof=1) / np.sqrt(_GROUPS)))
+
+
+def _root(proposed: np.ndarray, held: np.ndarray) -> float:
+    odds = np.log(held.size / proposed.size)
+
+    def imbalance(log_evidence: float) -> float:
+        claimed = special.expit(odds + proposed - log_evidence).sum()
+        return claimed - special.expit(log_evidence - odds - held).sum()
+
+    low = min(held.min(), proposed.max(initial=-1e300)) - 50
+    return optimize.brentq(imbalance, low, max(held.max(), proposed.max()) + 50, xtol=1e-4, maxiter=2000)

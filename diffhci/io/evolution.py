@@ -1,0 +1,45 @@
+"""Evolutionary grids, as tables with a row for each mass and age."""
+
+import numpy as np
+
+from diffhci.core.errors import InputError
+from diffhci.inference.evolution import Evolution
+from diffhci.io.folder import PathLike
+from diffhci.io.tables import numeric_column, read_table
+from diffhci.orbits.planet import MSUN_PER_MJUP
+
+_MASSES = {"mass_mjup": 1.0, "mass_msun": 1 / MSUN_PER_MJUP, "mass_mearth": 1 / 317.8284}
+_AGES = {"age_myr": 1.0, "age_gyr": 1e3, "age_yr": 1e-6, "log_age_yr": 1e-6}
+_MOST_NODES = 500
+
+
+def read_evolution(path: PathLike) -> Evolution:
+    """Read a grid of absolute magnitudes, a column for each band. Each mass may have its own ages, and blank cells.
+
+    The mass is ``mass_mjup``, ``mass_msun`` or ``mass_mearth``. The age is ``age_myr``, ``age_gyr``, ``age_yr``
+    or ``log_age_yr``.
+    """
+    table = read_table(path, r"\bmass_m")
+    names = {name.strip().lower(): name for name in table.colnames}
+    logs = []
+    for choices in (_MASSES, _AGES):
+        if (key := next((key for key in choices if key in names), None)) is None:
+            raise InputError(f"{path} needs one of the columns {', '.join(choices)}.")
+        values = numeric_column(table, names.pop(key), path)
+        if not np.all(values > 0):
+            raise InputError(f"Row {np.argmin(values > 0) + 1} of {path} has no positive {key}.")
+        logs.append((np.log(10) * values if key.startswith("log") else np.log(values)) + np.log(choices[key]))
+    (masses, mass_of_row), ages = np.unique(logs[0], return_inverse=True), np.unique(logs[1])
+    if not 1 < len(masses) <= _MOST_NODES or len(ages) < 2 or ages[-1] > np.log(3e4):
+        raise InputError(f"{path} needs 2 to {_MOST_NODES} masses, each at several ages under 30 Gyr.")
+    if len(np.unique(logs, axis=1).T) < len(table):
+        raise InputError(f"{path} has two rows for one mass and age. Keep one model in each file.")
+    ages = ages if len(ages) <= _MOST_NODES else np.linspace(ages[0], ages[-1], _MOST_NODES)
+    magnitudes = np.array([numeric_column(table, name, path) for name in names.values()]).reshape(-1, len(table))
+    grid = np.full((len(magnitudes), len(masses), len(ages)), np.nan)
+    for k in range(len(masses)):
+        rows = np.flatnonzero(mass_of_row == k)
+        rows = rows[np.argsort(logs[1][rows])]
+        for plane, values in zip(grid, magnitudes, strict=True):
+            plane[k] = np.interp(ages, logs[1][rows], values[rows], np.nan, np.nan)
+    return Evolution(masses, ages, grid, tuple(names.values()), str(path))

@@ -1,0 +1,130 @@
+"""The Hipparcos-Gaia Catalog of Accelerations, Hipparcos's residuals, and Gaia's predicted scans."""
+
+import math
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+from astropy.table import Table
+
+from diffhci.core.errors import InputError
+from diffhci.inference.hipparcos_gaia import GAIA_MJD, Abscissae, ProperMotions, Scans, mjd_of_year
+from diffhci.io.dates import JD_AT_MJD_ZERO
+from diffhci.io.fits_file import is_fits, open_fits
+from diffhci.io.folder import PathLike
+from diffhci.io.tables import bare_rows, cell_number, numeric_column, read_table, text_lines
+
+_AXES, _MOTIONS = ("ra", "dec"), ("hip", "hg", "gaia")
+_ORDERS = {7: 2, 9: 3}  # of the polynomial in time, by Hipparcos's type of solution; otherwise 1
+_FEWEST_SCANS = 10
+
+
+class _Residuals(NamedTuple):
+    hip_id: int
+    scans: Scans
+    residuals_mas: np.ndarray
+    order: int
+
+
+def read_hgca(
+    path: PathLike, hip_id: int | None = None, *, hipparcos: PathLike | None = None, gaia_scans: PathLike | None = None
+) -> ProperMotions:
+    """One star's proper-motion anomalies, from the catalogue's FITS file or from rows of it as text.
+
+    With the star's Hipparcos residuals and its Gaia scans (from GOST), each catalogue's fit is repeated on the true
+    dates and directions. Without them, the missions are taken to have watched evenly.
+    """
+    residuals = None if hipparcos is None else _read_residuals(hipparcos)
+    if residuals is not None and hip_id not in (None, residuals.hip_id):
+        raise InputError(f"{hipparcos} is for HIP {residuals.hip_id}, not HIP {hip_id}.")
+    star = _catalogue_row(path, hip_id if residuals is None else residuals.hip_id)
+
+    def number(*names: str) -> float:
+        name = next((name for name in names if name in star), names[0])
+        if not math.isfinite(value := cell_number(star.get(name, ""), f"{name} in {path}")):
+            raise InputError(f"{path} has no {name} for this star, so it is not the Hipparcos-Gaia catalogue.")
+        return value
+
+    values, errors = (
+        np.array([[number(f"pm{a}_{m}{end}") for a in _AXES] for m in _MOTIONS]) for end in ("", "_error")
+    )
+    correlations = np.array([number(f"pmra_pmdec_{motion}") for motion in _MOTIONS])
+    years = np.array([[number(f"epoch_{axis}_{mission}") for axis in _AXES] for mission in ("hip", "gaia")])
+    if np.any(errors <= 0) or np.any(abs(correlations) >= 1) or np.any(abs(years - [[1991.25], [2016]]) > 2):
+        raise InputError(f"{path}: errors must be positive, correlations within 1, and epochs near 1991 and 2016.")
+    covariances = errors[:, None] * errors[..., None] * np.where(np.eye(2), 1, correlations[:, None, None])
+    radec_deg = number("gaia_ra", "ra_icrs"), number("gaia_dec", "de_icrs")
+    scans = residuals and residuals.scans, None if gaia_scans is None else _read_gaia_scans(gaia_scans, radec_deg)
+    return ProperMotions.of(values, covariances, mjd_of_year(years), scans, radec_deg, str(path))
+
+
+def _catalogue_row(path: PathLike, hip_id: int | None) -> dict[str, Any]:
+    if is_fits(path):
+        with open_fits(path) as hdus:
+            table = Table(hdus[-1].data if len(hdus) > 1 else None)
+    else:
+        table = read_table(path, "pmra_hg")
+    names = {name.strip().lower(): name for name in table.colnames}
+    if hip_id is not None:
+        table = table[numeric_column(table, names.get("hip_id", names.get("hip", "hip_id")), path) == hip_id]
+    if len(table) != 1:
+        found = (
+            f"{len(table)} stars. Say which, with hip_id" if hip_id is None else f"{len(table)} rows for HIP {hip_id}"
+        )
+        raise InputError(f"{path} has {found}.")
+    return {plain: table[0][name] for plain, name in names.items()}
+
+
+def read_hipparcos(path: PathLike) -> Abscissae:
+    """A star's residuals in the second reduction of Hipparcos, from its DVD or from ESA's Java tool."""
+    residuals = _read_residuals(path)
+    return Abscissae.of(residuals.scans, residuals.residuals_mas, residuals.order, str(path))
+
+
+def _read_residuals(path: PathLike) -> _Residuals:
+    heads = (line.strip("# ").split() for line in text_lines(path))
+    head = next((cells for cells in heads if len(cells) == 8 and cells[0].isdigit()), None)
+    rows = bare_rows(path)
+    from_dvd = bool(rows) and rows[0] == head
+    rows = rows[from_dvd:]
+    if head is None or len(rows) < _FEWEST_SCANS or any(len(cells) != 7 for cells in rows):
+        raise InputError(f"{path} is not Hipparcos-2 residuals: a line of 8 numbers, then 7 for each scan.")
+    hip_id, _, count, _, solution, _, goodness, percent = (cell_number(cell, f"The header of {path}") for cell in head)
+    table = np.array([[cell_number(cell, f"Row {k} of {path}") for cell in cells] for k, cells in enumerate(rows, 1)])
+    _, years, factors, cos, sin, residuals, errors = table.T
+    wrong = ~((abs(np.hypot(cos, sin) - 1) < 0.01) & (abs(years) < 2.5) & np.isfinite(table).all(axis=1))
+    if wrong.any() or len(rows) != count:
+        fault = (
+            f"Row {np.argmax(wrong) + 1} is no scan" if wrong.any() else f"It has {len(rows)} of its {count:g} scans"
+        )
+        raise InputError(f"{path} is damaged. {fault}.")
+    used = errors > 0  # the Java tool marks rejected scans so. The DVD gives only their share, in whole percent
+    if from_dvd and percent:
+        used[np.argsort(-abs(residuals / np.where(used, errors, np.inf)))[: max(round(percent * count / 100), 1)]] = (
+            False
+        )
+    order = _ORDERS.get(int(solution) % 10, 1)
+    # The catalogue scales its errors to its goodness of fit, F2. They are never shrunk here.
+    variance = 2 / (9 * max(used.sum() - 2 * order - 3, 1))
+    inflation = max(math.sqrt(variance) * goodness + 1 - variance, 1) ** 1.5
+    scans = Scans(mjd_of_year(1991.25 + years[used]), np.c_[cos, sin][used], factors[used], inflation * errors[used])
+    return _Residuals(int(hip_id), scans, residuals[used], order)
+
+
+def _read_gaia_scans(path: PathLike, radec_deg: tuple[float, float]) -> Scans:
+    table = read_table(path, "scanAngle")
+
+    def column(start: str) -> np.ndarray:
+        return numeric_column(table, next((n for n in table.colnames if re.match(rf"\W*{start}", n)), start), path)
+
+    ra, dec = np.radians(radec_deg)
+    if not np.hypot(np.sin(column("ra")[0] / 2 - ra / 2) * 2 * np.cos(dec), column("dec")[0] - dec) < math.radians(0.1):
+        raise InputError(f"{path} holds the scans of another star than the catalogue's, at {radec_deg} degrees.")
+    dates, angles = column("ObservationTimeAtBarycentre") - JD_AT_MJD_ZERO, column("scanAngle")
+    factors = column("parallaxFactorAlongScan")
+    if (blank := ~np.isfinite(dates + angles + factors)).any():
+        raise InputError(f"Row {np.argmax(blank) + 1} of {path} lacks a date, a scan angle or a parallax factor.")
+    used = (GAIA_MJD[0] < dates) & (dates < GAIA_MJD[1])
+    if used.sum() < _FEWEST_SCANS:
+        raise InputError(f"{path} has only {used.sum()} scans from August 2014 to May 2017, the span of Gaia DR3.")
+    return Scans(dates[used], np.c_[np.sin(angles), np.cos(angles)][used], factors[used], np.ones(used.sum()))

@@ -1,0 +1,47 @@
+"""Stand-ins for an orbit, which turn a model of a planet into one of a background star, or of nothing."""
+
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from diffhci.orbits.orbit import Orbit
+
+JULIAN_YEAR_DAYS = 365.25
+_OUT_OF_SIGHT_MAS = 1e9
+
+
+class Absent(Orbit):
+    """Never seen, and with no pull on the star."""
+
+    bound: ClassVar[bool] = False
+
+    def offset_mas(self, epoch_mjd: Any) -> Array:
+        return jnp.full((*jnp.shape(epoch_mjd), 2), _OUT_OF_SIGHT_MAS)
+
+    def velocity_ms(self, epoch_mjd: Any) -> Array:
+        return jnp.zeros(jnp.shape(epoch_mjd))
+
+
+class Drift(eqx.Module):
+    """How a distant star at rest moves relative to the host, east and north, up to a constant."""
+
+    dates_mjd: Float[Any, " date"]
+    offsets_mas: Float[Any, "date 2"]
+
+    def __call__(self, epoch_mjd: Any) -> Array:
+        return jnp.stack([jnp.interp(epoch_mjd, self.dates_mjd, self.offsets_mas[:, k]) for k in range(2)], axis=-1)
+
+
+class Background(Absent):
+    """A distant star that lies where the orbit does on one date, and has a proper motion of its own."""
+
+    anchor_mjd: Any
+    drift: Drift
+    motion_mas_yr: Float[Any, "2"]
+
+    def offset_mas(self, epoch_mjd: Any) -> Array:
+        years = jnp.asarray((epoch_mjd - self.anchor_mjd) / JULIAN_YEAR_DAYS)
+        moved_mas = self.drift(epoch_mjd) - self.drift(self.anchor_mjd) + years[..., None] * self.motion_mas_yr
+        return Orbit.offset_mas(self, self.anchor_mjd) + moved_mas

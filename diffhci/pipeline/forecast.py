@@ -1,0 +1,98 @@
+"""Where a planet will be, and whether it will be seen."""
+
+import dataclasses
+import os
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from astropy.table import Table
+from jax.scipy.special import ndtr
+from jaxtyping import Array, Float
+from matplotlib.figure import Figure
+
+from diffhci.core.censors import AbstractCensor
+from diffhci.core.limits import AbstractLimits
+from diffhci.core.sky import polar_from_offset
+from diffhci.io.limits import read_limits
+from diffhci.io.tables import result_table
+from diffhci.report import posterior_figures
+
+_AS_GOOD = 0.02
+
+
+@dataclasses.dataclass(frozen=True)
+class Prediction:
+    """Draws of a planet's (east, north) offset on one date."""
+
+    epoch_mjd: float
+    offsets_mas: np.ndarray
+
+    def plot(self) -> Figure:
+        return posterior_figures.prediction_figure(self.offsets_mas, self.epoch_mjd)
+
+
+@dataclasses.dataclass(frozen=True)
+class Forecast:
+    """For each draw and date, the planet's offset and the chance that an observation misses it."""
+
+    epochs_mjd: Float[np.ndarray, " date"]
+    offsets_mas: Float[np.ndarray, "draw date 2"]
+    missed: Float[np.ndarray, "draw date"]
+
+    @property
+    def chance(self) -> np.ndarray:
+        """Of a detection, on each date."""
+        return 1 - self.hidden
+
+    @property
+    def hidden(self) -> np.ndarray:
+        """The share of the orbits that each date misses."""
+        return self.missed.mean(axis=0)
+
+    @property
+    def hidden_in_all(self) -> float:
+        """The share that every one of the dates misses."""
+        return float(self.missed.prod(axis=1).mean())
+
+    @property
+    def spread_mas(self) -> np.ndarray:
+        """The radius round the median position that holds 68% of the draws."""
+        return np.quantile(
+            np.linalg.norm(self.offsets_mas - np.median(self.offsets_mas, axis=0), axis=-1), 0.68, axis=0
+        )
+
+    @property
+    def best_mjd(self) -> float:
+        """Of the dates within 2% of the best chance, that with the least certain position, which teaches most."""
+        good = self.chance >= (1 - _AS_GOOD) * self.chance.max()
+        return float(self.epochs_mjd[np.argmax(np.where(good, self.spread_mas, -1))])
+
+    def table(self) -> Table:
+        sep_mas, pa_deg = polar_from_offset(np.median(self.offsets_mas, axis=0))
+        place = {"epoch_mjd": self.epochs_mjd, "sep_mas": sep_mas, "pa_deg": pa_deg, "spread_mas": self.spread_mas}
+        return result_table(place | {"chance": self.chance}, hidden_in_all=self.hidden_in_all, best_mjd=self.best_mjd)
+
+    def plot(self) -> Figure:
+        return posterior_figures.forecast_figure(self.epochs_mjd, self.chance, self.spread_mas, self.best_mjd)
+
+
+def as_limits(item: Any) -> AbstractLimits | Any:
+    """From a path or a reduction's limits. Anything else stays as it is."""
+    return read_limits(item) if isinstance(item, str | os.PathLike) else getattr(item, "map", item)
+
+
+def chance_missed(limits: AbstractLimits, offsets_mas: np.ndarray, fluxes: np.ndarray) -> np.ndarray:
+    """For arrays that broadcast, but for the offsets' last axis."""
+    shape = np.broadcast_shapes(offsets_mas.shape[:-1], np.shape(fluxes))
+    flat = np.broadcast_to(offsets_mas, (*shape, 2)).reshape(-1, 2), np.broadcast_to(fluxes, shape).ravel()
+    with jax.enable_x64(True):
+        return np.asarray(_missed(limits.censor, *flat)).reshape(shape)
+
+
+@eqx.filter_jit
+def _missed(censor: AbstractCensor, offsets_mas: Array, fluxes: Array) -> Array:
+    return ndtr(
+        censor.threshold_sigma - jax.lax.map(lambda pair: censor.snr(*pair), (offsets_mas, fluxes), batch_size=4096)
+    )
