@@ -44,7 +44,7 @@ def kepler_offset(elements, mjd):
     return sma * parallax * np.array([on_sky.imag, on_sky.real])
 
 
-def noise_map(rng, mjd, planets=(), *, half=40, sigma=1.0, noise=1.0, unit="Jy", band="K"):
+def noise_map(rng, mjd, planets=(), *, half=40, sigma=1.0, noise=1.0, unit="Jy", band="K", masked=True):
     """A calibrated map of filtered white noise, with planets of (elements, flux)."""
     shape = (2 * half + 1,) * 2
     snr = noise * ndimage.gaussian_filter(rng.normal(size=shape), SIGMA_PX, mode="wrap") * 2 * np.sqrt(np.pi) * SIGMA_PX
@@ -52,6 +52,6 @@ def noise_map(rng, mjd, planets=(), *, half=40, sigma=1.0, noise=1.0, unit="Jy",
         east, north = kepler_offset(elements, mjd) / SCALE_MAS
         snr += flux / sigma * gaussian(shape, half - east, half + north, np.sqrt(2) * SIGMA_PX)
     radius = np.hypot(*(np.indices(shape) - half))
-    sigmas = np.where((radius > 6) & (radius <= half), sigma, np.nan)
+    sigmas = np.where((radius > 6) & (radius <= half) | (not masked), sigma, np.nan)
     grid = SkyGrid(shape, (half, half), SCALE_MAS)
     return LikelihoodMap(snr * sigmas, sigmas, grid, FWHM_PX * SCALE_MAS, mjd, band, unit, name=f"map {mjd:g}")

@@ -12,8 +12,7 @@ from scipy import special
 from diffhci.inference.target import Points
 
 FIRST_STEP = 0.4
-_LEAST_DOF = 8
-_MOST_COMPONENTS = 24
+_MOST_COMPONENTS = 32
 
 
 class Mixture(NamedTuple):
@@ -51,7 +50,8 @@ class Space:
 
     @property
     def dof(self) -> int:
-        return max(_LEAST_DOF, len(self.spread))
+        """Heavy tails reach the ends of ridges, but waste more draws the more coordinates there are."""
+        return max(4, len(self.spread) - 5)
 
     def signs(self, mixture: Mixture, points: Points) -> Float[np.ndarray, "component coordinate point"]:
         """What takes each point to each component's side of the mirrors."""

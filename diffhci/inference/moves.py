@@ -12,7 +12,7 @@ from diffhci.inference.nuts import Step
 from diffhci.inference.target import Points, Target
 
 _PRIOR_SHARE = 0.125  # of the proposals, so that no region is out of reach
-_SOFTNESS = 0.35
+_SOFTNESS = 0.2
 _ACCEPTANCE = 0.85
 
 

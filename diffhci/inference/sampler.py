@@ -22,7 +22,8 @@ PARTICLES = 512
 _PRIOR_DRAWS, _MOST_PRIOR_DRAWS = 8192, 2**20
 _SURVIVING = 0.5  # the share of the population that each rise in temperature leaves effective
 _PEAKS_SHARE = 0.1
-_SETTLING_STEPS, _MOST_SETTLING = 4, 12
+_LEAST_DEPTH = 3
+_SETTLING_STEPS, _MOST_SETTLING = 6, 10
 
 
 class Walk(NamedTuple):
@@ -118,7 +119,9 @@ class Sampler:
         peaks = climb(self.mover, starting_points(self.target, self.prior.points, hints, rng))
         beta, population = _cooled(self.prior, 0.0, rng)
         mixture = self.mover.space.fit(population.points, None, rng, PARTICLES)
-        return State(*map(np.array, (2, beta, _MOST_SETTLING, 3)), population, mixture, peaks, EMPTY_STATE.walk)
+        return State(
+            *map(np.array, (2, beta, _MOST_SETTLING, _LEAST_DEPTH)), population, mixture, peaks, EMPTY_STATE.walk
+        )
 
     def warm_up(self, state: State) -> State:
         """One stage of tempering or of settling. Repeat it while ``state.settling`` is positive."""
@@ -129,7 +132,7 @@ class Sampler:
         now, mixture, beta = state.population, state.mixture, float(state.beta)
         for _ in range(2):
             now, jump = self.mover.jump(self.mover.flip(now, beta, rng), mixture, beta, 2, rng)
-            now, _, mixture = self.mover.glide(now, mixture, beta, 3, rng)
+            now, _, mixture = self.mover.glide(now, mixture, beta, _LEAST_DEPTH, rng)
             if jump.moved.mean() > 0.4:
                 break
         beta, now = _cooled(now, beta, rng)
@@ -151,7 +154,7 @@ class Sampler:
         settled = drift < 0.08 and state.settling <= _MOST_SETTLING - (1 if rate > 0.3 else 3)
         return state._replace(
             settling=np.array(0 if settled else state.settling - 1),
-            depth=np.array(3 + np.sum(rate < np.array([0.4, 0.2, 0.05]))),
+            depth=np.array(_LEAST_DEPTH + np.sum(rate < np.array([0.5, 0.2, 0.05]))),
             population=now,
             mixture=mixture,
             peaks=state.peaks._replace(steps=both.steps[own:]),
