@@ -1,4 +1,4 @@
-"""Maps and a non-detection in a NumPyro model of one's own."""
+"""Maps, a non-detection and astrometry in a NumPyro model of one's own."""
 
 import numpyro
 import numpyro.distributions as dist
@@ -9,7 +9,7 @@ import diffhci as dh
 write_epochs((2023, 2026, 2031), year_missed=2028)
 
 terms = [dh.read_map(f"out/{year}/likelihood.fits") for year in (2023, 2026, 2031)]
-terms += [dh.read_limits("2028.ecsv")]
+terms += [dh.read_limits("2028.ecsv"), dh.read_astrometry("literature.csv")]
 
 
 def model():

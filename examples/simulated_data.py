@@ -24,7 +24,11 @@ def write_visit(folder: str, epoch_mjd: float = 60000.0, planets=(PLANET,)) -> N
 
 
 def write_epochs(years: tuple[int, ...], year_missed: int) -> None:
-    """A quick reduction in ``out/YEAR`` for each year, and the contrast curve of a visit that saw nothing."""
+    """A quick reduction in ``out/YEAR`` for each year, the curve of a visit that saw nothing, and older positions."""
+    dates = np.array([57790.0, 58250.0])
+    offsets_mas = PLANET.offset_mas(dates) + np.random.default_rng(0).normal(0, 3, (2, 2))
+    rows = [f"{mjd},1,{east:.1f},3,{north:.1f},3" for mjd, (east, north) in zip(dates, offsets_mas, strict=True)]
+    Path("literature.csv").write_text("\n".join(["epoch,object,raoff,raoff_err,decoff,decoff_err", *rows]))
     for year in (*years, year_missed):
         write_visit(f"mast/{year}", 58849 + 365.25 * (year - 2020), [PLANET] if year in years else [])
         visit = dh.read(f"mast/{year}/*_calints.fits")

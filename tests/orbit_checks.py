@@ -1,7 +1,9 @@
 """References for posteriors, with NumPy and SciPy alone."""
 
+import itertools
+
 import numpy as np
-from scipy import ndimage, special
+from scipy import ndimage, special, stats
 
 QUANTILES = [0.05, 0.16, 0.5, 0.84, 0.95]
 
@@ -26,15 +28,22 @@ def offsets(elements, mjd):
 
 
 def log_ratios(maps, tracks_mas, most_flux):
-    """Of each track against no planet, with a uniform flux integrated out. The maps have errors of one, and no mask."""
-    total = 0
-    for likelihood, offsets_mas in zip(maps, tracks_mas, strict=True):
-        east, north = offsets_mas.T / likelihood.grid.pixel_scale_mas
-        half = len(likelihood.flux) // 2
-        total += ndimage.map_coordinates(likelihood.flux, [half + north, half - east], mode="nearest")
-    root = np.sqrt(len(maps))
-    share = special.ndtr(most_flux * root - total / root) - special.ndtr(-total / root)
-    return (total / root) ** 2 / 2 + np.log(np.sqrt(2 * np.pi) * share / (root * most_flux) + 1e-300)
+    """Of each track against no planet, with a uniform flux integrated out. The maps have errors of one, and no mask.
+
+    Yields the tracks and their ratios in each of eight turns and reflections, which the prior does not tell apart.
+    """
+    half, root = len(maps[0].flux) // 2, np.sqrt(len(maps))
+    fine = np.mgrid[0 : 2 * half : 40j * half + 1j, 0 : 2 * half : 40j * half + 1j]
+    planes = [ndimage.map_coordinates(likelihood.flux, fine, mode="nearest") for likelihood in maps]
+    for order, *signs in itertools.product((1, -1), repeat=3):
+        turned = tracks_mas[..., ::order] * np.float32(signs)
+        steps = np.rint(turned * 20 / maps[0].grid.pixel_scale_mas).astype(np.int32)
+        snr = (
+            sum(plane[20 * half + at[:, 1], 20 * half - at[:, 0]] for plane, at in zip(planes, steps, strict=True))
+            / root
+        )
+        share = special.ndtr(most_flux * root - snr) - special.ndtr(-snr)
+        yield turned, snr**2 / 2 + np.log(np.sqrt(2 * np.pi) * share / (root * most_flux) + 1e-300)
 
 
 def assert_same_distribution(draws, reference, tolerance, weights=None):
@@ -56,3 +65,28 @@ def orvara_files(data, star):
         key: data / f"orbits/tables/{star}_{end}" for key, end in (ends | {"gaia_scans": "gaia_scans.csv"}).items()
     }
     return files | {"hgca": data / "orbits/tables/hgca_edr3_subset.csv"}
+
+
+def beta_pic_by_importance(data, guesses, rng, count):
+    """Weighted draws of beta Pic b's posterior, in coordinates in which e = 0 is no funnel.
+
+    The guesses, of elements, shape the proposal: a broad kernel for each slice of eccentricity.
+    """
+    table = np.genfromtxt(data / "orbits/tables/betapicb.csv", delimiter=",", comments="#", usecols=range(6))
+    sma, ecc, inc, aop, pan, tau, mass, parallax = guesses[:, guesses[4] < 180]
+    vector, latitude = ecc * np.exp(1j * np.radians(aop)), np.radians(aop - 360 * tau)
+    latitude = np.angle(np.exp(1j * (latitude - latitude[0]))) + latitude[0]
+    points = np.c_[np.log(sma), vector.real, vector.imag, np.cos(np.radians(inc)), np.radians(pan), latitude]
+    slices = np.array_split(np.c_[points, mass, parallax][np.argsort(ecc)], 100)
+    kernels = [stats.multivariate_t(part.mean(axis=0), np.cov(part.T), df=4, seed=rng) for part in slices]
+    points = np.concatenate([kernel.rvs(count // len(kernels)) for kernel in kernels])
+    log_sma, x, y, cos_inc, pan, latitude, mass, parallax = points.T
+    aop, ecc = np.arctan2(y, x), np.minimum(np.hypot(x, y), 0.99)
+    angles = np.degrees([np.arccos(cos_inc.clip(-1, 1)), aop, pan])
+    elements = np.array([np.exp(log_sma), ecc, *angles, (aop - latitude) / (2 * np.pi) % 1, abs(mass), parallax])
+    chi2 = ((mass - 1.75) / 0.05) ** 2 + ((parallax - 51.44) / 0.12) ** 2
+    for mjd, _, sep, sep_err, pa, pa_err in table[np.isfinite(table).all(axis=1)]:
+        place = offsets(elements, mjd) @ [1j, 1] * np.exp(-1j * np.radians(pa))
+        chi2 += ((abs(place) - sep) / sep_err) ** 2 + (np.angle(place, deg=True) / pa_err) ** 2
+    # A uniform eccentricity crowds the vector's origin.
+    return elements, special.softmax(-chi2 / 2 - np.log(ecc * sum(kernel.pdf(points) for kernel in kernels)))

@@ -4,7 +4,9 @@ from pathlib import Path
 import arviz
 import numpy as np
 import pytest
+from scipy import ndimage, special, stats
 
+from tests.orbit_checks import assert_same_distribution, offsets, random_elements
 from tests.synthetic import kepler_offset
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -32,3 +34,21 @@ def test_a_model_of_ones_own_predicts_the_planet(example):
     assert posterior.summary["r_hat"].max() < 1.01
     with arviz.from_netcdf("posterior.nc") as saved:
         assert float(saved.posterior["flux_F444W"].median()) == pytest.approx(FLUX_JY, rel=0.15)
+
+
+def test_the_orbits_of_alpha_cen_that_survive_are_those_of_rejection_sampling(example):
+    found, rng, count = example("alpha_cen.py"), np.random.default_rng(0), 3_000_000
+    elements = np.array([*random_elements(rng, count, (0.5, 5))[:6], np.full(count, 1.079), np.full(count, 750.81)])
+    elements = elements[:, elements[0] * (1 + elements[1]) < 2.78]
+    chi2 = np.sum((offsets(elements, 60532) - [1500, 170]) ** 2, axis=1) / 130**2
+    elements = elements[:, rng.random(len(chi2)) < np.exp(-chi2 / 2)]
+    flux, missed = stats.truncnorm.rvs(-3.5, np.inf, 3.5, size=elements.shape[1], random_state=rng), 1
+    for limits in found["misses"]:
+        east, north = offsets(elements, limits.epoch_mjd).T / 110
+        limit = ndimage.map_coordinates(np.log(limits.flux_limit), [45 + north, 45 - east], order=1)
+        missed *= special.ndtr(5 - np.nan_to_num(5 * flux / np.exp(limit)))
+    print(len(flux), missed.mean(), found["hidden"].hidden_in_all)
+    assert found["hidden"].hidden_in_all == pytest.approx(missed.mean(), abs=0.03)
+    assert np.exp(found["after"].evidence.over(found["before"].evidence).log) == pytest.approx(missed.mean(), rel=0.1)
+    for name, values in {"b_sma_au": elements[0], "b_ecc": elements[1], "b_inc_deg": elements[2], "flux": flux}.items():
+        assert_same_distribution(found["after"].draws[name], values, 0.035, missed)

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+import jax.numpy as jnp
+
 
 class Source(Protocol):
     def offset_mas(self, epoch_mjd: Any) -> Any:
@@ -25,4 +27,9 @@ def from_star(sources: Sequence[Source], motions: Sequence[Any]) -> list[Any]:
 
 
 def offsets_from_star(sources: Sequence[Source], epoch_mjd: Any) -> list[Any]:
-    return from_star(sources, [source.offset_mas(epoch_mjd) for source in sources])
+    """The sources' own arrays may hold many draws, and broadcast against all but the offsets' last axis."""
+    offsets_mas = [source.offset_mas(epoch_mjd) for source in sources]
+    if len(sources) < 2:
+        return offsets_mas
+    east, north = (from_star(sources, [offset_mas[..., k] for offset_mas in offsets_mas]) for k in range(2))
+    return [jnp.stack(pair, axis=-1) for pair in zip(east, north, strict=True)]

@@ -51,6 +51,5 @@ class Evolution(eqx.Module):
         within = [(axis[0] - 1e-6 <= x) & (x <= axis[-1] + 1e-6) for x, axis in zip(logs, axes, strict=True)]
         known = map_coordinates(jnp.isfinite(plane) * 1.0, places, 1, "nearest")
         value = map_coordinates(jnp.nan_to_num(plane), places, 1, "nearest")
-        return jnp.where(known > 0.01, value / jnp.maximum(known, 0.01), 99.0), (known > 1 - 1e-4) & within[0] & within[
-            1
-        ]
+        covered = (known > 1 - 1e-4) & within[0] & within[1]
+        return jnp.where(known > 0.01, value / jnp.maximum(known, 0.01), 99.0), covered

@@ -1,5 +1,6 @@
 """All the epochs of imaging as one term: maps, pixels and non-detections."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -18,6 +19,9 @@ from diffhci.core.sky import SkyGrid
 from diffhci.core.spline import SkySurface
 from diffhci.inference.patches import Patches
 
+_SHARPNESS = 1.665  # a Gaussian source's FWHM, over its S/N and the error of its place
+_BEACON_REACH = 12.0  # in errors of the star's place
+
 
 class Images(eqx.Module):
     """The epochs are the maps and then the limits.
@@ -25,6 +29,7 @@ class Images(eqx.Module):
     Attributes:
         ties: The errors of each map's star position, north and scale.
         uncertain: Which of the four terms of each map's :class:`Alignment` are sampled, as flat indices.
+        beacons: For each planet and map, its place on the starting track, and how firmly it fixes the star's.
         patches: By their index, the maps whose pixels take their place.
     """
 
@@ -34,6 +39,7 @@ class Images(eqx.Module):
     ties: Float[Any, "map 3"]
     uncertain: tuple[int, ...] = eqx.field(static=True)
     censors: tuple[AbstractCensor, ...]
+    beacons: tuple[Float[Any, "planet map 2"], Float[Any, "planet map"]] | None = None
     patches: Mapping[int, Patches] = eqx.field(default_factory=dict)
 
     @classmethod
@@ -49,13 +55,16 @@ class Images(eqx.Module):
             censors=tuple(limit.censor for limit in limits),
         )
 
+    def following(self, maps: Sequence[LikelihoodMap], offsets_mas: np.ndarray, snr: np.ndarray) -> Self:
+        """With the planets' starting tracks. In each map the brightest is a beacon, if its place beats the star's."""
+        snr = np.nan_to_num(snr).clip(min=0)
+        odds = (_SHARPNESS * snr * self.ties[:, 0] / [m.fwhm_mas for m in maps]) ** 2
+        firmness = np.where((snr == snr.max(axis=0)) & (odds > 1), odds / (1 + odds), 0.0)
+        return dataclasses.replace(self, beacons=(offsets_mas, firmness))
+
     def observe(self, offsets_mas: Sequence[Float[Array, "epoch 2"]], fluxes: Sequence[Float[Array, " epoch"]]) -> None:
         """Add the likelihood of these planets to a NumPyro model, and sample the maps' alignments."""
-        count, errors = len(self.ties), jnp.zeros(4 * len(self.ties))
-        if self.uncertain:
-            deviates = numpyro.sample("_alignment", dist.Normal(jnp.zeros(len(self.uncertain))).to_event(1))
-            errors = errors.at[np.array(self.uncertain)].set(deviates)
-        errors = errors.reshape(count, 4)
+        count, errors = len(self.ties), self._alignment_errors(offsets_mas)
 
         def epoch(k: Any) -> tuple[list[Array], list[Array]]:
             return [track[k] for track in offsets_mas], [flux[k] for flux in fluxes]
@@ -72,6 +81,25 @@ class Images(eqx.Module):
             numpyro.factor(f"pixels_{k}", patches.at(*epoch(k), errors[k]))
         for k, censor in enumerate(self.censors, count):
             numpyro.factor(f"limits_{k}", sum(map(censor.log_prob_missed, *epoch(k))))
+
+    def _alignment_errors(self, offsets_mas: Sequence[Array]) -> Float[Array, "map 4"]:
+        """A beacon fixes the sum of its offset and the star's error, so that sum is what is sampled."""
+        count, free = len(self.ties), np.array(self.uncertain, int)
+        values = shifts = jnp.zeros((count, 4))
+        if not self.uncertain:
+            return values
+        if len(frame := free[free % 4 > 1]):
+            deviates = numpyro.sample("_north_and_scale", dist.Normal(jnp.zeros(len(frame))).to_event(1))
+            values = values.at[np.divmod(frame, 4)].set(deviates)
+        for track_mas, places_mas, firmness in zip(offsets_mas, *self.beacons, strict=True) if self.beacons else ():
+            seen_mas = jax.vmap(lambda tie, *rest: Alignment(*tie).apply(*rest))(self.ties, track_mas[:count], values)
+            gaps = (seen_mas - places_mas) / jnp.where(firmness > 0, self.ties[:, 0], 1)[:, None]
+            near = jnp.exp(-((jnp.sum(gaps**2, axis=1) / _BEACON_REACH**2) ** 2))
+            shifts = shifts.at[:, :2].add((firmness * near)[:, None] * gaps)
+        if len(star := free[free % 4 < 2]):
+            sums = numpyro.sample("_star", dist.Normal(shifts.ravel()[star]).to_event(1))
+            values = values.at[np.divmod(star, 4)].set(sums)
+        return values - shifts
 
 
 def _overlaps(maps: Sequence[LikelihoodMap]) -> SkySurface:

@@ -213,7 +213,12 @@ def _with_images(
         tracks = {"": start}
     else:
         tracks = starting_tracks(lit(images, []), model.names, observed, groups[:count], record.seed)
-    model = lit(dataclasses.replace(images, patches=_patches(observed, list(tracks.values()))), list(tracks.values()))
+    found = [tracks[name] for name in model.names if name in tracks]
+    if len(found) == len(model.names):
+        images = images.following(
+            observed.maps, *map(np.array, zip(*((t.offsets_mas, t.snr) for t in found), strict=True))
+        )
+    model = lit(dataclasses.replace(images, patches=_patches(observed, found)), found)
     firsts = [observed.epochs[groups.index(group)] for group in sorted(set(groups))]
     record.settings |= {
         "flux_model": choice.name,

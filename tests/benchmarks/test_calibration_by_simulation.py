@@ -80,9 +80,7 @@ def test_ranks_are_uniform(tmp_path):
             file.with_suffix(".part").replace(file)
     rows = [json.loads((folder / f"{seed}.json").read_text()) for seed in range(SYSTEMS)]
     cpu_s, worst = [row["cpu_s"] for row in rows], []
-    print(
-        f"\n{sum(cpu_s) / 60:.0f} CPU-minutes; the first system took {cpu_s[0]:.0f} s, the median {np.median(cpu_s):.1f}"
-    )
+    print(f"\n{sum(cpu_s) / 60:.0f} CPU-minutes; the first took {cpu_s[0]:.0f} s, the median {np.median(cpu_s):.1f}")
     print(
         f"{sum(row['warned'] for row in rows)} warned; {sum(row['r_hat'] > 1.01 for row in rows)} with R-hat over 1.01"
     )

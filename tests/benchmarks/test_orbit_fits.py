@@ -8,7 +8,6 @@ import sys
 import numpy as np
 import numpyro.distributions as dist
 import pytest
-from scipy import special
 
 import diffhci as dh
 from tests.orbit_checks import log_ratios, offsets, orvara_files, random_elements, without_velocity
@@ -113,14 +112,15 @@ def test_evidence_and_mode_weights_match_brute_force():
         maps = [noise_map(rng, mjd, planets, half=48, masked=False) for mjd in dates]
         priors = {"flux": dist.Uniform(0, 6), "ecc": dist.Uniform(0, 0.6)}
         posterior = dh.fit(maps, mass_msun=1, parallax_mas=30, sma_au=(4, 9), priors=priors, seed=seed)
-        logs = log_ratios(maps, tracks, 6)
-        exact, weights = special.logsumexp(logs) - np.log(len(logs)), special.softmax(logs)
-        cells = {"bins": 8, "range": [(-450, 450)] * 2}
+        cells, sums, squares = {"bins": 8, "range": [(-450, 450)] * 2}, 0, 0
+        for turned, logs in log_ratios(maps, tracks, 6):
+            sums += np.histogram2d(*turned[1].T, weights=np.exp(logs), **cells)[0]
+            squares += np.exp(2 * logs).sum()
         shares = np.histogram2d(*posterior.predict(dates[1]).offsets_mas.T, **cells)[0] / posterior.stats["lp"].size
-        misplaced = abs(shares - np.histogram2d(*tracks[1].T, weights=weights, **cells)[0]).sum() / 2
+        exact, misplaced = np.log(sums.sum() / (8 * len(logs))), abs(shares - sums / sums.sum()).sum() / 2
         print(
             f"flux {flux}: log evidence {posterior.evidence.log:.3f} +/- {posterior.evidence.error:.3f}, brute force "
-            f"{exact:.3f} +/- {np.sqrt(np.sum(weights**2)):.3f}; {misplaced:.1%} of the weight is in another cell; "
+            f"{exact:.3f} +/- {np.sqrt(squares) / sums.sum():.3f}; {misplaced:.1%} of the weight is in another cell; "
             f"R-hat {posterior.r_hat:.3f}, ESS {posterior.ess:.0f}"
         )
         gaps.append((abs(posterior.evidence.log - exact), misplaced))
@@ -162,7 +162,7 @@ print(time.process_time() - start)
 
 
 def test_speed_on_beta_pic_b(data, tmp_path):
-    """Set ``ORBITIZE_PYTHON`` to a Python that has orbitize!. The first of our runs includes imports and compilation."""
+    """Set ``ORBITIZE_PYTHON`` to a Python that has orbitize!. Our first run includes imports and compilation."""
     if "ORBITIZE_PYTHON" not in os.environ:
         pytest.skip("ORBITIZE_PYTHON is not set")
     options, reference = without_velocity(data, tmp_path), data / "orbits/oracles/betapicb_reference_posterior.csv"

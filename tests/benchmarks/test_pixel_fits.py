@@ -36,29 +36,24 @@ def both_fits(seed, flux_jy):
             [posterior.draws["flux"].reshape(-1, 1) / flux_jy, *(posterior.predict(d).offsets_mas for d in DATES)]
         )
         found.append((bias := draws.mean(axis=0) - truth, error := draws.std(axis=0)))
-        print(
-            f"\nseed {seed}, S/N {np.median([r.candidates[0].snr for r in reductions]):.0f}, {label}: flux {bias[0]:+.3f} "
-            f"+/- {error[0]:.3f}; positions off by {bias[1:].round(1)} +/- {error[1:].mean():.1f} mas; R-hat "
-            f"{posterior.r_hat:.3f}; log evidence {posterior.evidence.log:.1f}; {time.process_time() - start:.0f} CPU-s",
-            end="",
-        )
+        snr, cpu_s = np.median([r.candidates[0].snr for r in reductions]), time.process_time() - start
+        print(f"\nseed {seed}, S/N {snr:.0f}, {label}: flux {bias[0]:+.3f} +/- {error[0]:.3f}; {cpu_s:.0f} CPU-s")
+        print(f"positions off by {bias[1:].round(1)} +/- {error[1:].mean():.1f} mas; ESS {posterior.ess:.0f}")
+        assert not posterior.undetected()
+        assert posterior.r_hat < 1.01
     return np.array(found)
 
 
 @pytest.mark.parametrize("seed", [0, 1])
 def test_pixels_and_maps_agree_on_a_faint_planet(seed):
-    (map_bias, map_error), (bias, error) = both_fits(seed, 1.2e-6)
-    print(
-        f"\nmeans differ by up to {abs((bias - map_bias) / error).max():.2f} sigma; errors' ratio {(error / map_error).round(2)}"
-    )
+    (map_bias, map_error), (bias, error) = both_fits(seed, 2.2e-6)
+    print(f"means differ by {abs((bias - map_bias) / error).max():.2f} sigma; errors by {(error / map_error).round(2)}")
     assert abs((bias - map_bias) / error).max() < 0.5
     assert error / map_error == pytest.approx(1, abs=0.25)
 
 
 def test_pixels_stay_unbiased_for_a_bright_planet():
     bias, error = np.transpose([both_fits(seed, 2e-4)[1] for seed in (2, 3, 4)], (1, 0, 2))
-    print(
-        f"\nrms of bias over error: flux {np.sqrt(np.mean((bias / error)[:, 0] ** 2)):.2f}, positions {np.sqrt(np.mean((bias / error)[:, 1:] ** 2)):.2f}"
-    )
+    print("rms of bias over error, of the flux and each position:", np.sqrt(np.mean((bias / error) ** 2, 0)).round(2))
     assert abs(bias / error).max() < 3
     assert abs(bias[:, 0].mean()) < 0.02

@@ -16,6 +16,8 @@ STAR = "--mass-msun 1 --parallax-mas 30"
 SYSTEM = "[star]\nmass_msun = 1\nparallax_mas = 30\n"
 EPOCH = '[[epoch]]\nscience = "cube.fits"\nfwhm_mas = 40\npixel_scale_mas = 10\nmjd = 6e4\nangles = "{}"\n'
 
+POSITIONS = "epoch,object,sep,sep_err,pa,pa_err\n57000,1,250,3,100,1\n58000,1,260,3,130,1"
+
 FAULTS = {
     f"reduce absent.fits {ADI}": "No such file: absent.fits",
     f"reduce 'absent*.fits' {ADI}": "No file matches",
@@ -70,6 +72,15 @@ FAULTS = {
     "fit a.fits --mass-msun 1 2 3 --parallax-mas 30": "mass_msun",
     "fit a.fits --mass-msun 1 --parallax-mas -30": "positive",
     f"fit {STAR}": "nothing to fit",
+    f"fit a.fits --limits a.ecsv {STAR}": "a.fits and a.ecsv have the same date and band",
+    f"fit a.fits --astrometry positions.csv {STAR}": "Row 2 of positions.csv has the date of a.fits",
+    f"fit --astrometry jd.csv {STAR}": "Row 1 of jd.csv: 2457000.0 looks like a Julian date",
+    f"fit --astrometry positions.csv --hip-id 5 {STAR}": "go with hgca",
+    f"fit a.fits --evolution curve.csv {STAR}": "needs the star's age_myr",
+    f"fit a.fits --flux-model reflective {STAR}": "Did you mean 'reflected'",
+    f"fit a.fits --checkpoint b.fits {STAR}": "not a whole checkpoint",
+    "run camera.toml": "Did you mean 'positions'",
+    "run nested.toml": "Move it to the top of the file",
     f"fit a.fits --limits curve.csv {STAR}": "threshold_sigma",
     f"reduce cube.fits {ADI} --angles empty.txt": "empty.txt is empty",
     "reduce jwst.fits --filter F356W": "taken in the filter F444W",
@@ -104,6 +115,13 @@ def folder(tmp_path_factory):
     texts = {
         "angles.txt": "0\n10\n20\n30\n40\n",
         "empty.txt": "",
+        "a.ecsv": "# %ECSV 1.0\n# ---\n"
+        "# datatype: [{name: sep_mas, datatype: float64}, {name: contrast, datatype: float64}]"
+        "\n# meta: {threshold_sigma: 5, completeness: 0.5, epoch_mjd: 58000, band: K}\nsep_mas contrast\n100 2\n200 1",
+        "positions.csv": POSITIONS,
+        "jd.csv": POSITIONS.replace("57000", "2457000"),
+        "camera.toml": f'astrometry = "positions.csv"\n{SYSTEM}[instrument.position]\nnorth_deg = [0, 0.1]',
+        "nested.toml": SYSTEM + 'astrometry = "positions.csv"',
         "range.toml": SYSTEM + '[[epoch]]\nmap = "a.fits"\n[planet.b]\nsma_au = [20, 300]',
         "list.toml": SYSTEM + '[[epoch]]\nmap = ["a.fits"]',
         "date.toml": SYSTEM + '[[epoch]]\nlimits = "curve.csv"\nepoch_mjd = 2021-03-01',

@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,49 +9,44 @@ import pytest
 from numpyro.infer import MCMC, NUTS
 
 import diffhci as dh
+from diffhci.core.likelihood_map import Alignment
 from diffhci.core.limits import LimitCurve
-from diffhci.inference import anchored
+from diffhci.inference.anchored import MIRRORED, Chart, Shape
 from diffhci.inference.fold import folded
+from tests.orbit_checks import assert_same_distribution, offsets, random_elements
 from tests.synthetic import kepler_offset, noise_map
 
 B = (9.0, 0.3, 50.0, 30.0, 100.0, 0.3, 1.0, 30.0)
-QUANTILES = [0.05, 0.16, 0.5, 0.84, 0.95]
 
 
-def random_orbits(rng, count, sma_au=(6, 14)):
-    shape = np.exp(rng.uniform(*np.log(sma_au), count)), rng.uniform(0, 1, count)
-    angles = np.degrees(np.arccos(rng.uniform(-1, 1, count))), *rng.uniform(0, 360, (2, count))
-    return dh.Orbit(*shape, *angles, rng.uniform(0, 1, count), np.ones(count), np.full(count, 30.0))
+def random_orbits(rng, count):
+    return dh.Orbit(*random_elements(rng, count))
 
 
-def assert_same_distribution(draws, reference, tolerance, weights=None):
-    """The share of the draws below each of the reference's quantiles."""
-    cuts = np.quantile(reference, QUANTILES, weights=weights, method="inverted_cdf")
-    np.testing.assert_allclose(np.mean(np.ravel(draws)[:, None] < cuts, axis=0), QUANTILES, atol=tolerance)
+def test_anchored_coordinates_invert_mirror_and_hold_the_position(float64):
+    elements = random_elements(np.random.default_rng(0), 200)
+    chart, shapes = Chart(30.0, 1.0, (0.0, 1.0), True, False), Shape(*elements[:5], -elements[5])
+    points = np.array(jax.jit(jax.vmap(chart.coordinates))(shapes))
+    east, north = offsets(elements, 58849).T
+    np.testing.assert_allclose(np.exp(points[:, 0] + 1j * points[:, 1]), north + 1j * east, atol=1e-3)
+    to_shapes = jax.jit(jax.vmap(lambda point: chart.shape(point)[0]))
+    np.testing.assert_allclose(to_shapes(points)[:5], elements[:5], atol=1e-6)
+    points[:, MIRRORED] *= -1
+    np.testing.assert_allclose(abs(np.subtract(to_shapes(points)[3:5], elements[3:5])), 180)
 
 
-def test_anchored_coordinates_invert_and_mirror(float64):
-    orbits = random_orbits(np.random.default_rng(0), 200)
-    points = jax.vmap(lambda orbit: anchored.from_orbit(orbit, 60000.0, (0, 1)))(orbits)
-    to_orbits = jax.vmap(lambda point: anchored.to_orbit(point, 60000.0, 1.0, 30.0, (0, 1))[0])
-    np.testing.assert_allclose(jax.tree.leaves(to_orbits(points)), jax.tree.leaves(orbits), atol=1e-6)
-    mirrored = to_orbits(anchored.mirror(points))
-    np.testing.assert_allclose(mirrored.offset_mas(52000.0), orbits.offset_mas(52000.0), atol=1e-6)
-    np.testing.assert_allclose((mirrored.pan_deg - orbits.pan_deg) % 360, 180)
+@pytest.mark.parametrize(("imaged", "fixed"), [(True, False), (False, False), (True, True)])
+def test_anchored_density_is_the_jacobian_of_the_transformation(float64, imaged, fixed):
+    chart = Chart(30.0, 1.3, (0.2, 0.2 if fixed else 0.9), imaged, fixed)
 
+    def of_unit_density(point):
+        s = chart.shape(point)[0]
+        angles = jnp.cos(jnp.radians(s.inc_deg)) / 2, s.aop_deg / 360, s.pan_deg / 360, s.phase
+        return jnp.array([jnp.log(s.sma_au), *angles, s.ecc][: chart.size])
 
-def test_anchored_density_is_the_jacobian_of_the_transformation(float64):
-    def uniform_variables(point):
-        o = anchored.to_orbit(point, 60000.0, 1.0, 30.0, (0, 1))[0]
-        length = jnp.linalg.norm(point[4:])
-        return jnp.array(
-            [jnp.log(o.sma_au), o.ecc, jnp.cos(jnp.radians(o.inc_deg)), o.aop_deg, o.pan_deg, o.tau, length]
-        )
-
-    points = np.random.default_rng(1).normal(size=(50, 7))
-    points[:, 4:] /= np.linalg.norm(points[:, 4:], axis=1, keepdims=True)
-    stated = jax.vmap(lambda point: anchored.to_orbit(point, 60000.0, 1.0, 30.0, (0, 1))[1])(points)
-    assert np.ptp(stated - np.linalg.slogdet(jax.vmap(jax.jacfwd(uniform_variables))(points))[1]) < 1e-8
+    points = np.random.default_rng(1).normal(size=(50, chart.size))
+    stated, jacobians = jax.jit(jax.vmap(lambda x: (chart.shape(x)[1], jax.jacfwd(of_unit_density)(x))))(points)
+    np.testing.assert_allclose(stated, np.linalg.slogdet(jacobians)[1], atol=1e-8)
 
 
 def test_the_posterior_matches_importance_sampling_from_the_prior(float64):
@@ -70,11 +67,13 @@ def test_the_posterior_matches_importance_sampling_from_the_prior(float64):
     snr = 9 * np.exp(-2 * np.log(2) * ((sep_mas - true_mas) ** 2 + across_mas**2) / 40**2)
     limit = np.where(later_mas > 168.3, 9 * (5 / 9) ** ((later_mas - 170) / 730), np.inf)
     weights = np.exp(flux * snr - flux**2 / 2) / sep_mas * jax.scipy.stats.norm.cdf(3 - 3 * flux / limit)
+    # The slices of flux and of position angle that were drawn hold all of the likelihood.
+    assert posterior.evidence.log == pytest.approx(np.log(weights.mean() * 10 / 20 * 30 / (2 * np.pi)), abs=0.15)
     weights = np.asarray(weights / weights.sum())
     assert 1 / np.sum(weights**2) > 3000
     for name in ("sma_au", "ecc", "inc_deg", "tau"):
-        assert_same_distribution(posterior.draws[name], getattr(orbits, name), 0.05, weights)
-    assert_same_distribution(posterior.draws["flux"], flux, 0.05, weights)
+        assert_same_distribution(posterior.draws[name], getattr(orbits, name), 0.03, weights)
+    assert_same_distribution(posterior.draws["flux"], flux, 0.03, weights)
     assert 6 <= posterior.draws["sma_au"].min() <= posterior.draws["sma_au"].max() <= 14
 
 
@@ -86,6 +85,7 @@ def test_a_faint_planet_in_two_bands_gets_both_fluxes_and_both_mirror_images():
     ]
     posterior = dh.fit(maps, mass_msun=(1, 0.05), parallax_mas=30)
     assert not posterior.record.warnings
+    assert posterior.bayes_factors["no_planet"].log > 5
     low, high = np.quantile(posterior.draws["flux"], [0.002, 0.998], axis=(0, 1))
     assert np.all((low < [4, 8e-6]) & (high > [4, 8e-6]))
     assert np.abs(np.median(posterior.predict(59300).offsets_mas, axis=0) - kepler_offset(B, 59300)).max() < 12
@@ -119,5 +119,18 @@ def test_plain_numpyro_samples_the_default_prior_in_single_precision():
 
 def test_folding_joins_mirror_images_and_angles_across_zero():
     draws = {"pan_deg": np.array([359.0, 1, 179, 181]), "aop_deg": np.array([2.0, 358, 182, 178])}
-    result = folded(draws | {"tau": np.array([0.99, 0.01, 0.98, 0.02])}, [""])
+    result = folded(draws | {"tau": np.array([0.99, 0.01, 0.98, 0.02])}, [""], [[""]])
     assert [np.ptp(result[name]) for name in ("pan_deg", "aop_deg", "tau")] == pytest.approx([2, 4, 0.04])
+
+
+def test_a_bright_planets_place_is_as_uncertain_as_the_maps_alignment():
+    """At S/N 200 the map fixes it to 0.1 mas. Its star is known to 5 mas, its north to 2 degrees, its scale to 1%."""
+    likelihood = noise_map(np.random.default_rng(0), 58000, [(B, 200.0)], noise=0)
+    likelihood = dataclasses.replace(likelihood, alignment=Alignment(5.0, 2.0, 0.01))
+    posterior = dh.fit([likelihood], mass_msun=1, parallax_mas=30, sma_au=(3, 30), draws=1500)
+    true = kepler_offset(B, 58000) @ [1j, 1]
+    errors_mas = (posterior.predict(58000).offsets_mas @ [1j, 1] - true) * abs(true) / true
+    expected_mas = np.hypot(5, abs(true) * np.array([0.01, np.radians(2)]))
+    assert [errors_mas.real.std(), errors_mas.imag.std()] == pytest.approx(expected_mas, rel=0.05)
+    assert abs(errors_mas.mean()) < 1
+    assert posterior.ess > 1000

@@ -1,0 +1,221 @@
+"""The numbers that follow from a posterior's draws: summaries, predictions, forecasts and upper limits."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import arviz
+import equinox as eqx
+import jax
+import numpy as np
+from astropy.table import Table
+
+from diffhci.core.errors import InputError, unknown_name
+from diffhci.core.flux_groups import flux_groups
+from diffhci.core.limits import AbstractLimits
+from diffhci.core.source import offsets_from_star
+from diffhci.inference.evidence import Evidence
+from diffhci.inference.fold import folded
+from diffhci.inference.model import ASTROMETRY_TERMS, VELOCITY_TERMS, SystemModel
+from diffhci.inference.sites import ELEMENTS, site
+from diffhci.io.dates import plausible_mjd
+from diffhci.io.posterior import Draws
+from diffhci.io.tables import result_table
+from diffhci.orbits.orbit import Orbit
+from diffhci.orbits.phase import lambert
+from diffhci.orbits.planet import Planet
+from diffhci.pipeline.forecast import Forecast, Prediction, as_limits, chance_missed
+from diffhci.pipeline.inputs import numbers, value_range
+from diffhci.pipeline.misfits import Misfit, misfits
+from diffhci.pipeline.observed import Observed
+from diffhci.pipeline.result import Record
+from diffhci.pipeline.upper_limits import UpperLimits, posterior_mass_limits
+
+DETECTED_ABOVE = 5.0
+"""The log Bayes factor against no planet, 150 to 1, under which a result gives upper limits."""
+
+ORBITS_FORECAST = 4000
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Fitted:
+    """Draws shaped ``[chain, draw, ...]``, by name. They hold both mirror images of each orbit.
+
+    Attributes:
+        mirrored: The sets of orbits that the data cannot tell from their mirror images.
+        bayes_factors: Logs, of each planet against ``no_planet`` and against a ``background`` star.
+        prior: Draws of the same variables from the prior, along one axis.
+        model: That of ``fit``.
+    """
+
+    draws: Draws
+    stats: Draws
+    orbit_names: tuple[str, ...]
+    mirrored: Sequence[Sequence[str]]
+    evidence: Evidence
+    bayes_factors: dict[str, Evidence]
+    record: Record
+    observed: Observed
+    prior: Draws
+    model: SystemModel | None = None
+
+    @functools.cached_property
+    def scalars(self) -> Draws:
+        """Each variable that varies, one component at a time, with equal mirror images folded."""
+        draws, columns = folded(self.draws, self.orbit_names, self.mirrored), {}
+        first = [site(name, end) for name in self.orbit_names for end in (*ELEMENTS[:6], "mass_mjup", "flux")]
+        first += [name for name in draws if "mass" in name or "mtot" in name]
+        for name in dict.fromkeys(name for name in (*first, *draws) if name in draws):
+            if name.endswith("_parallax_mas") and np.array_equal(draws[name], draws.get("parallax_mas")):
+                continue
+            for index in np.ndindex(draws[name].shape[2:]):
+                values = draws[name][(..., *index)].astype(float)
+                if np.ptp(values) > 0:
+                    columns[name + (str(list(index)) if index else "")] = values
+        return columns
+
+    @functools.cached_property
+    def summary(self) -> Table:
+        """Quantiles, rank-normalised R-hat and bulk effective sample size. Angles are unwrapped about their means."""
+        rows = [
+            (name, *np.quantile(values, [0.5, 0.16, 0.84, 0.005, 0.995]), arviz.rhat(values), arviz.ess(values))
+            for name, values in self.scalars.items()
+        ]
+        return Table(rows=rows, names=("variable", "median", "16%", "84%", "0.5%", "99.5%", "r_hat", "ess_bulk"))
+
+    @property
+    def r_hat(self) -> float:
+        return float(np.max(self.summary["r_hat"]))
+
+    @property
+    def ess(self) -> float:
+        return float(np.min(self.summary["ess_bulk"]))
+
+    def orbit(self, name: str | None = None) -> Orbit:
+        """All the draws of one orbit, as flat arrays of elements."""
+        return self._planets()[self._index(name)].orbit
+
+    def _index(self, name: str | None) -> int:
+        if name is None and len(self.orbit_names) != 1:
+            raise InputError(f"The model has {len(self.orbit_names)} orbits. Name one of {self.orbit_names}.")
+        if name not in (None, *self.orbit_names):
+            raise unknown_name("orbit", str(name), self.orbit_names)
+        return 0 if name is None else self.orbit_names.index(name)
+
+    def _flat(self, label: str) -> np.ndarray:
+        return self.draws[label].reshape(-1, *self.draws[label].shape[2:])
+
+    def _planets(self, rows: Any = slice(None)) -> list[Planet]:
+        """A planet has a mass if the model names one ``{name}_mass_mjup``."""
+
+        def planet(name: str) -> Planet:
+            mass = self._flat(label)[rows] if (label := site(name, "mass_mjup")) in self.draws else None
+            return Planet(Orbit(*(self._flat(site(name, element))[rows] for element in ELEMENTS)), mass_mjup=mass)
+
+        return [planet(name) for name in self.orbit_names]
+
+    def _some(self, count: int) -> np.ndarray:
+        """A column of draws' indices."""
+        return np.unique(np.linspace(0, self.stats["lp"].size - 1, count).astype(int))[:, None]
+
+    def offsets_mas(self, epoch_mjd: Any, name: str | None = None, rows: Any = slice(None)) -> np.ndarray:
+        with jax.enable_x64(True):
+            return np.asarray(_offsets(self._planets(rows), np.asarray(epoch_mjd, float))[self._index(name)])
+
+    def predict(self, epoch_mjd: float, name: str | None = None) -> Prediction:
+        date = plausible_mjd(numbers(epoch_mjd, "epoch_mjd", [1], "one date")[0], "epoch_mjd")
+        return Prediction(date, self.offsets_mas(date, name))
+
+    def forecast(self, epochs_mjd: Any, sensitivity: Any, *, name: str | None = None, flux: Any = None) -> Forecast:
+        """The chance of a detection on each date, the share of orbits that are hidden, and the best date to look.
+
+        Args:
+            sensitivity: Limits, or a list of them with one for each date; or the ``(inner, outer)`` separations
+                in mas between which a planet is sure to be seen.
+            flux: A number, or a variable's name. By default it is the planet's flux in the limits' band.
+        """
+        given = numbers(epochs_mjd, "epochs_mjd", range(1, 2001), "from 1 to 2,000 dates")
+        dates, rows = np.array([plausible_mjd(date, "epochs_mjd") for date in given]), self._some(ORBITS_FORECAST)
+        offsets_mas = self.offsets_mas(dates, name, rows)
+        each = [as_limits(item) for item in (sensitivity if isinstance(sensitivity, list | tuple) else [sensitivity])]
+        if not all(isinstance(item, AbstractLimits) for item in each):
+            inner, outer = value_range(np.clip(sensitivity, 1e-9, 1e9), "sensitivity")
+            sep_mas = np.linalg.norm(offsets_mas, axis=-1)
+            return Forecast(dates, offsets_mas, 1.0 * ((sep_mas < inner) | (sep_mas > outer)))
+        if len(each) not in (1, len(dates)):
+            raise InputError(f"There are {len(each)} limits for {len(dates)} dates. Give one, or one for each.")
+        brightness = np.ones(offsets_mas.shape[:2])
+        if self.record.settings.get("flux_model") == "reflected" and flux is None:
+            with jax.enable_x64(True):
+                brightness = np.asarray(self._planets(rows)[self._index(name)].orbit.brightness(dates, lambert))
+        missed = [
+            chance_missed(limits, offsets_mas[:, k], self._flux(limits, name, flux)[rows[:, 0]] * brightness[:, k])
+            for k, limits in enumerate(each * (len(dates) // len(each)))
+        ]
+        return Forecast(dates, offsets_mas, np.transpose(missed))
+
+    def _flux(self, limits: AbstractLimits, name: str | None, flux: Any) -> np.ndarray:
+        if flux is not None and not isinstance(flux, str):
+            return np.full(self.stats["lp"].size, numbers(flux, "flux", [1], "a number, or a variable's name")[0])
+        name, bands = self.orbit_names[self._index(name)], self.record.settings.get("flux_bands_and_units")
+        if flux is None and bands:
+            own = [[band.upper(), unit] == [limits.band.upper(), limits.unit] for band, unit in bands]
+            if any(own):
+                return self._flat(site(name, "flux")).reshape(-1, len(own))[:, own].mean(axis=1)
+        labels = [site(name, f"flux_{limits.band}"), f"flux_{limits.band}", site(name, "flux"), "flux"]
+        for label in [flux] if flux else labels * (not bands):
+            if label in self.draws and self.draws[label].ndim == 2:
+                return self._flat(label)
+        raise InputError(
+            f"The posterior has no flux in band {limits.band!r} and unit {limits.unit!r}, those of {limits.name}. "
+            "Give flux, as a number or the name of a variable."
+        )
+
+    def upper_limits(self, name: str | None = None, *, sma_au: Any = None, probability: float = 0.95) -> Table:
+        """Against semi-major axis: the flux that the images rule out and, with a grid, the mass.
+
+        Where velocities or the star's motion fix masses, ``posterior_mass_mjup`` is that quantile of the draws.
+        """
+        name, observed = self.orbit_names[self._index(name)], self.observed
+        if not 0.5 <= probability < 1:
+            raise InputError(f"probability is {probability}, but must be from 0.5 to 1.")
+        axes = None if sma_au is None else np.array(numbers(sma_au, "sma_au", range(1, 1001), "semi-major axes"))
+        dynamical = (observed.velocities or observed.star_motions) and site(name, "mass_mjup") in self.draws
+        if observed.epochs:
+            prior = {e: self.prior[site(name, e)] for e in ELEMENTS} | {
+                "age_myr": self.prior.get("age_myr", np.zeros(1))
+            }
+            fluxes = self.model.fluxes[name] if self.model else None
+            groups = fluxes.groups if fluxes else flux_groups(observed.epochs)
+            best = self.record.diagnostics.get("best_score") or 0.0
+            bounds = UpperLimits(observed, prior, groups, best, fluxes, probability)
+            table = bounds.table(bounds.default_axes() if axes is None else axes)
+        elif dynamical:
+            ends = np.quantile(self.draws[site(name, "sma_au")], [0.01, 0.99])
+            table = result_table({"sma_au": np.geomspace(*ends, 20) if axes is None else axes}, probability=probability)
+        else:
+            raise InputError(
+                "Upper limits need maps or non-detections, or data that fix a mass, and this result has none."
+            )
+        if dynamical:
+            draws = (self._flat(site(name, label)) for label in ("sma_au", "mass_mjup"))
+            table["posterior_mass_mjup"] = posterior_mass_limits(np.array(table["sma_au"]), *draws, probability)
+        return table
+
+    @functools.cached_property
+    def misfits(self) -> list[Misfit]:
+        """What the draw of highest density leaves of the positions, velocities and proper motions."""
+        best, model = int(self.stats["lp"].argmax()), self.model
+        calibrations = [
+            model.calibration(terms, lambda label, _: np.array(self._flat(label)[best])) if model else {}
+            for terms in (ASTROMETRY_TERMS, VELOCITY_TERMS)
+        ]
+        return misfits(self.observed, jax.tree.map(np.asarray, self._planets(best)), *calibrations)
+
+    def undetected(self) -> list[str]:
+        factors = {name: self.bayes_factors.get(site(name, "no_planet")) for name in self.orbit_names}
+        return [name for name, factor in factors.items() if factor is not None and factor.log < DETECTED_ABOVE]
+
+
+_offsets = eqx.filter_jit(offsets_from_star)
