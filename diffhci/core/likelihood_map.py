@@ -69,7 +69,8 @@ def map_log_likelihood(
     highest peak nearby. With many degrees of freedom one source gives ``flux * b - flux**2 * a / 2``, or zero
     where nothing was seen. Each source sees the map less the ones before it, through ``overlap``.
     """
-    total, earlier = jnp.zeros(()), []
+    total = jnp.zeros(())
+    earlier: list[tuple[Array, Array]] = []
     for offset_mas, flux in zip(offsets_mas, fluxes, strict=True):
         (snr, log_sigma, log_dof, peak), coverage = surface(offset_mas)
         dof, signal = jnp.exp(log_dof), flux * jnp.exp(-log_sigma)

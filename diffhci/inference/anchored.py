@@ -61,7 +61,7 @@ class Chart(eqx.Module):
         size, angle, depth, heading = coordinates[:4]
         low, high = self.ecc_range
         if self.fixed_ecc:
-            ecc, anomaly, log_density = low, coordinates[4], 0.0
+            ecc, anomaly, log_density = low, coordinates[4], jnp.zeros(())
         else:
             squared = coordinates[4] ** 2 + coordinates[5] ** 2
             ecc, anomaly = low - (high - low) * jnp.expm1(-squared / 2), jnp.arctan2(coordinates[5], coordinates[4])

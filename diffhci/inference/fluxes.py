@@ -92,9 +92,8 @@ class EvolvedFluxes(AbstractFluxes):
         fluxes, covered = self.predicted(planet.mass_mjup, age_myr, planet.orbit.parallax_mas)
         require(site(name, "on_grid"), covered)
         scatter = 0.4 * np.log(10) * self.scatter_mag
-        fluxes = _log_normal(
-            site(name, "flux"), jnp.log(fluxes.squeeze()), scatter, centred=self.measured and scatter > 0
-        )
+        centred = self.measured and self.scatter_mag > 0
+        fluxes = _log_normal(site(name, "flux"), jnp.log(fluxes.squeeze()), scatter, centred=centred)
         return jnp.atleast_1d(fluxes)[np.array(self.groups)]
 
 

@@ -47,7 +47,7 @@ class Images(eqx.Module):
         """``crowded`` is whether there are several planets, whose images may overlap."""
         ties = np.reshape([[m.alignment.star_mas, m.alignment.north_deg, m.alignment.scale] for m in maps], (-1, 3))
         return cls(
-            dates_mjd=np.array([epoch.date() for epoch in (*maps, *limits)]),
+            dates_mjd=np.array([m.date() for m in maps] + [limit.date() for limit in limits]),
             surfaces=SkySurface.stack([m.surface for m in maps], [m.grid for m in maps]) if maps else None,
             overlaps=_overlaps(maps) if maps and crowded else None,
             ties=ties,

@@ -62,7 +62,7 @@ class Mover:
         count = len(now.points)
         points = self.space.draw(mixture, rng, count * tries)
         from_prior = rng.random(len(points)) < _PRIOR_SHARE
-        points[from_prior] = self.target.draw(rng, from_prior.sum() + 1)[1:]
+        points[from_prior] = self.target.draw(rng, int(from_prior.sum()) + 1)[1:]
         pool = now.joined(self.population(points))
         allowed = np.isfinite(pool.tempered(beta))
         near = np.logaddexp.reduce(self.space.log_parts(mixture, pool.points[allowed]))

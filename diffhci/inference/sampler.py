@@ -43,12 +43,12 @@ class State(NamedTuple):
     """All arrays, so that it can be saved.
 
     Attributes:
-        count: Of the states so far. It seeds the next one, so a resumed run repeats an unbroken one.
+        number: Of the states so far. It seeds the next one, so a resumed run repeats an unbroken one.
         settling: The rounds that may still pass at ``beta`` of one, before the walkers start.
         depth: The most doublings of a NUTS trajectory.
     """
 
-    count: np.ndarray
+    number: np.ndarray
     beta: np.ndarray
     settling: np.ndarray
     depth: np.ndarray
@@ -78,7 +78,8 @@ class Sampler:
 
     def __init__(self, target: Target, seed: int) -> None:
         self.target, self._seed, rng = target, seed, np.random.default_rng([seed, 0])
-        kept, drawn = [], 0
+        kept: list[Population] = []
+        drawn = 0
         while sum(len(part.points) for part in kept) < _PRIOR_DRAWS / 4 and drawn < _MOST_PRIOR_DRAWS:
             points = target.draw(rng, _PRIOR_DRAWS)
             found, drawn = Population(points, *target.density(points)), drawn + _PRIOR_DRAWS
@@ -119,14 +120,13 @@ class Sampler:
         peaks = climb(self.mover, starting_points(self.target, self.prior.points, hints, rng))
         beta, population = _cooled(self.prior, 0.0, rng)
         mixture = self.mover.space.fit(population.points, None, rng, PARTICLES)
-        return State(
-            *map(np.array, (2, beta, _MOST_SETTLING, _LEAST_DEPTH)), population, mixture, peaks, EMPTY_STATE.walk
-        )
+        counters = np.array(2), np.array(beta), np.array(_MOST_SETTLING), np.array(_LEAST_DEPTH)
+        return State(*counters, population, mixture, peaks, EMPTY_STATE.walk)
 
     def warm_up(self, state: State) -> State:
         """One stage of tempering or of settling. Repeat it while ``state.settling`` is positive."""
-        rng = np.random.default_rng([self._seed, int(state.count)])
-        return (self._temper if state.beta < 1 else self._settle)(state, rng)._replace(count=state.count + 1)
+        rng = np.random.default_rng([self._seed, int(state.number)])
+        return (self._temper if state.beta < 1 else self._settle)(state, rng)._replace(number=state.number + 1)
 
     def _temper(self, state: State, rng: np.random.Generator) -> State:
         now, mixture, beta = state.population, state.mixture, float(state.beta)
@@ -162,10 +162,8 @@ class Sampler:
 
     def walk(self, state: State, steps: int) -> State:
         """More draws. Nothing adapts here."""
-        rng, mixture = (
-            np.random.default_rng([self._seed, int(state.count)]),
-            state.mixture.joined(state.peaks, _PEAKS_SHARE),
-        )
+        rng = np.random.default_rng([self._seed, int(state.number)])
+        mixture = state.mixture.joined(state.peaks, _PEAKS_SHARE)
         now, rows = state.population.pick(np.arange(WALKERS)), []
         for _ in range(steps):
             now, jump = self.mover.jump(self.mover.flip(now, 1.0, rng), mixture, 1.0, 8, rng)
@@ -176,7 +174,7 @@ class Sampler:
         if len(state.walk.lp):
             walk = Walk(*map(np.concatenate, zip(state.walk, walk, strict=True)))
         population = now.joined(state.population.pick(np.arange(WALKERS, PARTICLES)))
-        return state._replace(count=state.count + 1, population=population, walk=walk)
+        return state._replace(number=state.number + 1, population=population, walk=walk)
 
     def draws(self, state: State) -> dict[str, np.ndarray]:
         """The model's variables, shaped ``[step, walker, ...]``, with either of each pair of equal mirror images."""

@@ -78,7 +78,8 @@ class _Bound(eqx.Module):
 
     def place(self, point: Array, orbits: Mapping[str, Orbit]) -> Array:
         """The point with these orbits put in, as far as its priors allow."""
-        trace, given = self.trace(jax.random.key(0), point), {}
+        trace = self.trace(jax.random.key(0), point)
+        given: dict[str, Array] = {}
         for name, orbit in orbits.items():
             given |= _site_values(name, orbit)
             if (label := f"_{site(name, 'anchored')}") in trace:
@@ -149,10 +150,10 @@ class Target:
                     self.charts[names[label]] = own
                     self.periodic += own[[*anchored.PERIODIC, *[4] * message["fn"].chart.fixed_ecc]].tolist()
         for name in names.values():
-            rings = [places.get(f"_{site(name, element)}") for element in ("aop_deg", "pan_deg")]
+            rings = [places.get(f"_{site(name, element)}", np.zeros(0)) for element in ("aop_deg", "pan_deg")]
             if name in self.charts:
                 self.mirrors[name] = self.charts[name][list(anchored.MIRRORED)]
-            elif all(ring is not None for ring in rings):
+            elif all(map(len, rings)):
                 self.mirrors[name] = np.ravel(rings)
 
     def draw(self, rng: np.random.Generator, count: int) -> Points:

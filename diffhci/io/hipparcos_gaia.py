@@ -105,7 +105,7 @@ def _read_residuals(path: PathLike) -> _Residuals:
         )
     order = _ORDERS.get(int(solution) % 10, 1)
     # The catalogue scales its errors to its goodness of fit, F2. They are never shrunk here.
-    variance = 2 / (9 * max(used.sum() - 2 * order - 3, 1))
+    variance = 2 / (9 * max(int(used.sum()) - 2 * order - 3, 1))
     inflation = max(math.sqrt(variance) * goodness + 1 - variance, 1) ** 1.5
     scans = Scans(mjd_of_year(1991.25 + years[used]), np.c_[cos, sin][used], factors[used], inflation * errors[used])
     return _Residuals(int(hip_id), scans, residuals[used], order)

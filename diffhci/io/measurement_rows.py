@@ -70,7 +70,7 @@ def check_rows(rows: Sequence[Row], earlier: Sequence[Row], name: str) -> None:
         text = (
             f"{polar[0].where} has a position angle of {polar[0].values[1]:g}, and none is over 6.3. Are they radians?"
         )
-        _doubt(polar[0], text + " If so, name the columns pa_rad and pa_rad_err.", refuse=across < 0.15)
+        _doubt(polar[0], text + " If so, name the columns pa_rad and pa_rad_err.", refuse=bool(across < 0.15))
     stellar = [row for row in rows if not row.is_position and not row.body]
     error_ms = np.median([row.errors[0] for row in stellar]) if stellar else 1.0
     if stellar and stellar[0].units and not 0.03 < error_ms < 500:

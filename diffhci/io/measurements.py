@@ -90,9 +90,10 @@ def _astrometry(rows: Sequence[Row]) -> Astrometry:
 
 def _velocities(rows: Sequence[Row]) -> Velocities:
     shared = _shared(rows)
+    shared["name"] += " (velocities)"
     return Velocities(
         values_ms=np.array([row.values[0] for row in rows]),
         errors_ms=np.array([row.errors[0] for row in rows]),
         relative=tuple(row.kind == "relative_rv" for row in rows),
-        **shared | {"name": f"{shared['name']} (velocities)"},
+        **shared,
     )

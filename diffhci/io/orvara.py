@@ -35,8 +35,8 @@ def orvara_rows(path: PathLike, kind: str, label: str) -> list[Row]:
         index, start = whole_number(values[-1], f"{where}: the last column"), (str(path), number)
         if kind == "astrometry":
             sep, sep_err, pa, pa_err, correlation, _ = values
-            measured = (1e3 * sep, pa), (1e3 * sep_err, pa_err), correlation
-            found.append(Row(*start, "seppa", _mjd(date, where), index + 1, label, *measured, "arcsec"))
+            measured = (1e3 * sep, pa), (1e3 * sep_err, pa_err)
+            found.append(Row(*start, "seppa", _mjd(date, where), index + 1, label, *measured, correlation, "arcsec"))
         else:
             body, instrument = (0, f"{label}_{index}") if kind == "rv" else (index + 1, label)
             found.append(Row(*start, kind, _mjd(date, where), body, instrument, (values[0],), (values[1],), 0.0, "m/s"))

@@ -16,7 +16,13 @@ from diffhci.io.folder import PathLike
 from diffhci.io.star import Star
 
 _TABLE_LISTS, _SINGLE_FILES = ("astrometry", "rv", "relative_rv"), ("hgca", "hipparcos", "gaia_scans")
-_FIT_KEYS = {"flux_model": str, "coplanar_deg": int | float, "non_crossing": bool, "bayes_factors": bool, "draws": int}
+_FIT_KEYS: dict[str, Any] = {
+    "flux_model": str,
+    "coplanar_deg": int | float,
+    "non_crossing": bool,
+    "bayes_factors": bool,
+    "draws": int,
+}
 _EVOLUTION_KEYS = ("grid", "columns", "zero_jy", "star_mags", "scatter_mag")
 _STAR_KEYS = ("name", "parallax_mas", "mass_msun", "age_myr", "teff_k", "mags", "spectrum", "hip_id")
 _MOTION_KEYS = ("radec_deg", "proper_motion_mas_yr")
@@ -64,7 +70,7 @@ def read_system(path: PathLike, reduce_options: Collection[str]) -> System:
     _check_keys(tables, (*sections, *_TABLE_LISTS, *_SINGLE_FILES), f"{path}")
     star, epochs = tables.get("star", {}), tables.get("epoch", [])
     _check_keys(star, (*_STAR_KEYS, *_MOTION_KEYS), f"[star] of {path}")
-    measured = {key: _files(tables[key], path) for key in _TABLE_LISTS if key in tables}
+    measured: dict[str, Any] = {key: _files(tables[key], path) for key in _TABLE_LISTS if key in tables}
     measured |= {key: existing_file(path.parent / str(tables[key])) for key in _SINGLE_FILES if key in tables}
     if not isinstance(epochs, list) or not (epochs or measured):
         raise InputError(f"{path} needs one or more [[epoch]] tables, with double brackets, or astrometry or rv.")
@@ -103,7 +109,7 @@ def _host(star: Mapping[str, Any], path: Path) -> dict[str, Any]:
 def _options(tables: Mapping[str, Any], path: Path) -> dict[str, Any]:
     _check_keys(options := tables.get("fit", {}), _FIT_KEYS, f"[fit] of {path}")
     for key, value in options.items():
-        if not isinstance(value, _FIT_KEYS[key]):  # type: ignore[arg-type]
+        if not isinstance(value, _FIT_KEYS[key]):
             raise InputError(f"{key} in [fit] of {path} cannot be {value!r}.")
     for section, keyword in (("planet", "priors"), ("instrument", "instruments")):
         named = tables.get(section, {})

@@ -168,7 +168,8 @@ def read_terms(
         kind: [item for item in items if not isinstance(item, Astrometry | Velocities)]
         for kind, items in tables.items()
     }
-    terms = [item for item in given if isinstance(item, Astrometry | Velocities)] + list(read_measurements(**unread))
+    terms: list[Any] = [item for item in given if isinstance(item, Astrometry | Velocities)]
+    terms += read_measurements(**unread)
     if isinstance(hgca, str | os.PathLike):
         scans = hipparcos if isinstance(hipparcos, str | os.PathLike) else None
         hgca = read_hgca(hgca, hip_id, hipparcos=scans, gaia_scans=gaia_scans)

@@ -56,7 +56,7 @@ def checked_prior(value: Any, name: str) -> Any:
 
 def planet_names(planets: Any, priors: Mapping[str, Any], observed: Observed) -> tuple[str, ...]:
     """Object 1 is the first. They are those given, or those with priors of their own, or as many as the tables hold."""
-    needed = max((max(term.objects) for term in (*observed.astrometry, *observed.velocities)), default=1) or 1
+    needed = max(observed.objects | {1})
     named = [name for name, value in priors.items() if isinstance(value, Mapping)]
     if planets is None or isinstance(planets, int | np.integer):
         check_count(1, planets=planets)
@@ -93,10 +93,9 @@ def planet_priors(names: Sequence[str], priors: Mapping[str, Any], sma_au: Any) 
 
 def alike(priors: Mapping[str, Mapping[str, Any]], observed: Observed) -> tuple[tuple[str, ...], ...]:
     """The planets that have the same priors and no rows of their own."""
-    listed = {number for term in (*observed.astrometry, *observed.velocities) for number in term.objects}
     sets: dict[str, list[str]] = {}
     for number, (name, own) in enumerate(priors.items(), 1):
-        if number not in listed:
+        if number not in observed.objects:
             sets.setdefault(repr(sorted(described(own).items())), []).append(name)
     return tuple(tuple(names) for names in sets.values() if len(names) > 1)
 

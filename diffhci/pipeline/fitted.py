@@ -67,7 +67,7 @@ class Fitted:
         first = [site(name, end) for name in self.orbit_names for end in (*ELEMENTS[:6], "mass_mjup", "flux")]
         first += [name for name in draws if "mass" in name or "mtot" in name]
         for name in dict.fromkeys(name for name in (*first, *draws) if name in draws):
-            if name.endswith("_parallax_mas") and np.array_equal(draws[name], draws.get("parallax_mas")):
+            if name.endswith("_parallax_mas") and np.array_equal(draws[name], draws.get("parallax_mas", [])):
                 continue
             for index in np.ndindex(draws[name].shape[2:]):
                 values = draws[name][(..., *index)].astype(float)
@@ -192,14 +192,17 @@ class Fitted:
             bounds = UpperLimits(observed, prior, groups, best, fluxes, probability)
             table = bounds.table(bounds.default_axes() if axes is None else axes)
         elif dynamical:
-            ends = np.quantile(self.draws[site(name, "sma_au")], [0.01, 0.99])
-            table = result_table({"sma_au": np.geomspace(*ends, 20) if axes is None else axes}, probability=probability)
+            low, high = np.quantile(self.draws[site(name, "sma_au")], [0.01, 0.99])
+            table = result_table(
+                {"sma_au": np.geomspace(low, high, 20) if axes is None else axes}, probability=probability
+            )
         else:
             raise InputError(
                 "Upper limits need maps or non-detections, or data that fix a mass, and this result has none."
             )
         if dynamical:
-            draws = (self._flat(site(name, label)) for label in ("sma_au", "mass_mjup"))
+            mass = site(name, "mass_mjup")
+            draws = self._flat(site(name, "sma_au")), self._flat(mass), self.prior[mass]
             table["posterior_mass_mjup"] = posterior_mass_limits(np.array(table["sma_au"]), *draws, probability)
         return table
 

@@ -92,7 +92,7 @@ def chance_missed(limits: AbstractLimits, offsets_mas: np.ndarray, fluxes: np.nd
 
 
 @eqx.filter_jit
-def _missed(censor: AbstractCensor, offsets_mas: Array, fluxes: Array) -> Array:
+def _missed(censor: AbstractCensor, offsets_mas: Any, fluxes: Any) -> Array:
     return ndtr(
         censor.threshold_sigma - jax.lax.map(lambda pair: censor.snr(*pair), (offsets_mas, fluxes), batch_size=4096)
     )

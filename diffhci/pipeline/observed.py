@@ -25,9 +25,11 @@ _DRIFT_STEP_DAYS = 8.0
 
 @dataclasses.dataclass(frozen=True)
 class Observed:
-    """Attributes:
-    pixels: By their index, the maps that are to be fitted through their pixels.
-    host: The star's ``radec_deg`` and ``proper_motion_mas_yr``, if they are known.
+    """The terms of a model.
+
+    Attributes:
+        pixels: By their index, the maps that are to be fitted through their pixels.
+        host: The star's ``radec_deg`` and ``proper_motion_mas_yr``, if they are known.
     """
 
     maps: Sequence[LikelihoodMap] = ()
@@ -46,10 +48,8 @@ class Observed:
         def those(*kinds: type) -> list[Any]:
             return [term for term in terms if isinstance(term, kinds)]
 
-        images, hosts = (
-            those(LikelihoodMap, ReducedPixels),
-            [(t.radec_deg, t.proper_motion_mas_yr) for t in those(ProperMotions)],
-        )
+        images = those(LikelihoodMap, ReducedPixels)
+        hosts = [(term.radec_deg, term.proper_motion_mas_yr) for term in those(ProperMotions)]
         if radec_deg is not None or proper_motion_mas_yr is not None:
             background_drift_mas(np.array([6e4]), 1.0, radec_deg, proper_motion_mas_yr)  # refuses bad values early
             hosts = [(radec_deg, proper_motion_mas_yr)]
@@ -86,6 +86,11 @@ class Observed:
     def epochs(self) -> list[Any]:
         """The maps and then the limits."""
         return [*self.maps, *self.limits]
+
+    @property
+    def objects(self) -> set[int]:
+        """The numbers of the bodies that have rows in the tables."""
+        return set().union(*(term.objects for term in self.astrometry), *(term.objects for term in self.velocities))
 
     @functools.cached_property
     def dates_mjd(self) -> np.ndarray:

@@ -55,7 +55,7 @@ class Posterior(Fitted, AbstractResult):
         for name in self.orbit_names:
             for rival, words in _RIVALS.items():
                 if factor := self.bayes_factors.get(site(name, rival)):
-                    sentences.append(f"The data favour {name or 'a planet'} over {words} by {_odds(factor.log)}.")
+                    sentences.append(_odds(name or "a planet", words, factor.log))
         verdict = "agree" if self.r_hat < MAX_R_HAT else "disagree, so do not use these numbers"
         diverged, count = int(self.stats["diverging"].sum()), self.stats["lp"].size
         sentences.append(f"The chains {verdict} (R-hat {self.r_hat:.3f}); {diverged} of {count} NUTS steps diverged.")
@@ -189,7 +189,7 @@ def _file_name(name: str) -> str:
     return re.sub(r"\W", "_", name)
 
 
-def _odds(log_factor: float) -> str:
-    size = abs(log_factor) / math.log(10)
+def _odds(planet: str, rival: str, log_factor: float) -> str:
+    size, (winner, loser) = abs(log_factor) / math.log(10), (planet, rival) if log_factor >= 0 else (rival, planet)
     text = f"10^{size:.0f}" if size > 5 else f"{float(f'{10**size:.2g}'):,g}"
-    return f"{text} to 1" if log_factor >= 0 else f"1 to {text}"
+    return f"The data favour {winner} over {loser} by {text} to 1."

@@ -104,8 +104,8 @@ def run(system: PathLike, *, seed: int = 0, out: PathLike | None = None, overwri
     to_reduce, reductions = {number: epoch for number, epoch in numbered if "science" in epoch}, {}
     for number, epoch in to_reduce.items():  # a fault in the last epoch must not cost the reductions before it
         with _naming_epoch(number, system):
-            options = FrameOptions(**{field.name: epoch.get(field.name) for field in dataclasses.fields(FrameOptions)})
-            frames, _ = checked_frames(epoch["science"], epoch.get("reference", []), options, epoch.get("method"))
+            layout = FrameOptions(**{field.name: epoch.get(field.name) for field in dataclasses.fields(FrameOptions)})
+            frames, _ = checked_frames(epoch["science"], epoch.get("reference", []), layout, epoch.get("method"))
             if np.isnan(frames.epoch_mjd).any():
                 raise InputError("The frames have no date. Give the epoch an mjd.")
     for number, epoch in to_reduce.items():

@@ -26,7 +26,7 @@ from diffhci.pipeline.observed import Observed
 from diffhci.pipeline.posterior import MAX_R_HAT, Posterior
 from diffhci.pipeline.result import Record
 from diffhci.pipeline.starting import for_background, plan_and_hints, starting_tracks
-from diffhci.pipeline.verdicts import check_chains, check_noise
+from diffhci.pipeline.verdicts import check_chains, check_noise, check_rivals
 from diffhci.stacking.tracks import Track
 
 ENOUGH_SAMPLES = 800
@@ -119,14 +119,16 @@ class Sampling:
         record.settings |= {"chains": self.chains, "draws": stats["lp"].shape[1]}
         check_chains(posterior, ENOUGH_SAMPLES)
         with record.timed("bayes_factors"):
-            for label, *rival in self._rivals(names, observed, plan, hints, prior) if self.bayes_factors else ():
-                if other := (known or {}).get(label) or self._evidence(model, *rival):
+            rivals = self._rivals(names, observed, plan, hints, prior) if self.bayes_factors else ()
+            for label, rival, its_hints in rivals:
+                if other := (known or {}).get(label) or self._evidence(model, rival, its_hints):
                     posterior.bayes_factors[label] = evidence.over(other)
         record.diagnostics |= {
             "log_evidence": evidence._asdict(),
             "best_score": max((t.score for t in tracks.values()), default=None),
         }
         record.diagnostics["log_bayes_factors"] = {label: f._asdict() for label, f in posterior.bayes_factors.items()}
+        check_rivals(posterior)
         check_noise(posterior, tracks)
         return posterior
 

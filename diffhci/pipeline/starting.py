@@ -77,7 +77,7 @@ def plan_and_hints(names: Sequence[str], observed: Observed, tracks: Mapping[str
             middle = _middle(dates, np.nan_to_num(tracks[name].snr).clip(min=1e-3) ** 2)
         else:
             timed = [term.epoch_mjd for term in (*observed.velocities, *observed.star_motions)]
-            dates = next(dates for dates in (*timed, observed.dates_mjd, [REFERENCE_MJD]) if len(dates))
+            dates = next(dates for dates in (*timed, observed.dates_mjd, np.array([REFERENCE_MJD])) if len(dates))
             middle = _middle(dates, np.ones(len(dates)))
         anchors_mjd[name] = np.array(dates[middle], float)
     periods = [] if all(imaged.values()) else [days for term in observed.velocities for days in strong_periods(term)]

@@ -28,10 +28,12 @@ _FEWEST_DRAWS = 100
 
 @dataclasses.dataclass(frozen=True)
 class UpperLimits:
-    """Attributes:
-    prior: Draws of the elements, and of ``age_myr`` if there is a grid.
-    groups: The flux that each epoch shares.
-    best_score: Of the loudest track through the maps.
+    """The limits of one planet.
+
+    Attributes:
+        prior: Draws of the elements, and of ``age_myr`` if there is a grid.
+        groups: The flux that each epoch shares.
+        best_score: Of the loudest track through the maps.
     """
 
     observed: Observed
@@ -45,12 +47,8 @@ class UpperLimits:
         """The part of the prior's range that the images reach."""
         edges = [m.seen_range_mas() for m in self.observed.maps] + [_reach_mas(limit) for limit in self.observed.limits]
         seen_au = np.array([np.min(edges) / 1.5, np.max(edges) * 1.5]) / np.median(self.prior["parallax_mas"])
-        return np.unique(
-            np.geomspace(
-                *np.clip(seen_au.clip(min=seen_au[1] / 300), self.prior["sma_au"].min(), self.prior["sma_au"].max()),
-                _AXES,
-            )
-        )
+        low, high = np.clip(seen_au.clip(min=seen_au[1] / 300), self.prior["sma_au"].min(), self.prior["sma_au"].max())
+        return np.unique(np.geomspace(low, high, _AXES))
 
     def table(self, axes_au: np.ndarray) -> Table:
         rows = [self._row(sma_au) for sma_au in axes_au]
@@ -76,36 +74,32 @@ class UpperLimits:
 
         def ruled_out(fluxes: Mapping[int, np.ndarray]) -> np.ndarray:
             """For fluxes ``[level, orbit]`` by group."""
-            squared, missed = 0.0, 1.0
+            squared, missed = np.zeros(()), np.ones(())
             for k, epoch in enumerate(epochs):
                 if self.groups[k] in fluxes:
                     flux = fluxes[self.groups[k]] * brightness[:, k]
                     if k < len(noise):
                         sigma, dof = noise[k]
-                        squared += np.nan_to_num((dof - 0.5) * np.log1p((flux / sigma) ** 2 / dof))
+                        squared = squared + np.nan_to_num((dof - 0.5) * np.log1p((flux / sigma) ** 2 / dof))
                     else:
-                        missed *= chance_missed(epoch, offsets_mas[:, k], flux)
+                        missed = missed * chance_missed(epoch, offsets_mas[:, k], flux)
             quieter = special.ndtr(self.best_score - np.sqrt(squared)) if noise else 1.0
             return 1 - np.mean(missed * quieter, axis=-1)
 
         for group in (numbers := sorted(set(self.groups))):
             members = [epoch for epoch, own in zip(epochs, self.groups, strict=True) if own == group]
-            deepest = min(
-                np.nanmin(getattr(epoch, "sigma", None) if hasattr(epoch, "sigma") else epoch.flux_limit)
-                for epoch in members
-            )
+            deepest = min(np.nanmin(e.flux_limit if isinstance(e, AbstractLimits) else e.sigma) for e in members)
             levels = deepest * np.geomspace(0.1, 1e5, 2 * _LEVELS)
-            row["flux" if len(numbers) == 1 else f"flux[{group}]"] = self._crossing(
-                levels, ruled_out({group: levels[:, None]})
-            )
+            column = "flux" if len(numbers) == 1 else f"flux[{group}]"
+            row[column] = self._crossing(levels, ruled_out({group: levels[:, None]}))
         if isinstance(self.fluxes, EvolvedFluxes):
-            masses = np.exp(np.linspace(*self.fluxes.grid.log_mass_mjup[[0, -1]], 2 * _LEVELS))
+            logs = self.fluxes.grid.log_mass_mjup
+            masses = np.exp(np.linspace(logs[0], logs[-1], 2 * _LEVELS))
             with jax.enable_x64(True):
                 star = draws["age_myr"].T, draws["parallax_mas"].T
                 fluxes, covered = jax.device_get(eqx.filter_jit(self.fluxes.predicted)(masses[:, None], *star))
-            known = (
-                covered.mean(axis=1) > (1 + self.probability) / 2
-            )  # where the grid has no model, a planet counts as missed
+            # Where the grid has no model, a planet counts as missed.
+            known = covered.mean(axis=1) > (1 + self.probability) / 2
             shares = ruled_out(dict(enumerate(np.moveaxis(fluxes * covered[..., None], -1, 0))))
             row["mass_mjup"] = self._crossing(masses[known], shares[known])
         return row
@@ -120,14 +114,22 @@ class UpperLimits:
 
 
 def posterior_mass_limits(
-    axes_au: np.ndarray, sma_au: np.ndarray, mass_mjup: np.ndarray, probability: float
+    axes_au: np.ndarray, sma_au: np.ndarray, mass_mjup: np.ndarray, prior_mjup: np.ndarray, probability: float
 ) -> np.ndarray:
-    """The quantile of the mass among the draws nearest to each semi-major axis; NaN where those are few."""
+    """The quantile of the mass among the draws nearest to each semi-major axis.
+
+    It is NaN where those are few, and infinite where it is the prior that ends them.
+    """
     logs, step = np.log(sma_au), np.gradient(np.log(axes_au)) if len(axes_au) > 1 else [0.4]
+
+    def limit(masses: np.ndarray) -> float:
+        if len(masses) < _FEWEST_DRAWS:
+            return np.nan
+        crowded = np.mean(masses > np.quantile(prior_mjup, probability)) > (1 - probability) / 5
+        return np.inf if crowded else float(np.quantile(masses, probability))
+
     near = [abs(logs - np.log(axis)) < width / 2 for axis, width in zip(axes_au, np.abs(step), strict=True)]
-    return np.array(
-        [np.quantile(mass_mjup[own], probability) if own.sum() >= _FEWEST_DRAWS else np.nan for own in near]
-    )
+    return np.array([limit(mass_mjup[own]) for own in near])
 
 
 def _reach_mas(limits: AbstractLimits) -> np.ndarray:

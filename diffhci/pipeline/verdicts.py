@@ -13,6 +13,7 @@ from diffhci.stacking.tracks import Track, subtract_source
 
 _TOLERATED_DIVERGENCES = 0.005
 _MISFIT = 1e-4
+_BACKGROUND_BELOW = -1.0  # a log Bayes factor
 _CROWDED_EDGE = 0.1  # of the draws, in the outer 2% of the prior
 
 
@@ -34,6 +35,14 @@ def check_chains(posterior: Posterior, enough_samples: int) -> None:
     # A bright planet that comes out from behind the mask meets a cliff. Jumps go where NUTS then cannot.
     if np.mean(diverging & ~posterior.stats["jumped"]) > _TOLERATED_DIVERGENCES:
         record.warn(f"{diverging.mean():.1%} of NUTS steps diverged, so the posterior's tails may be too thin.")
+
+
+def check_rivals(posterior: Posterior) -> None:
+    for name in set(posterior.orbit_names) - set(posterior.undetected()):
+        if (factor := posterior.bayes_factors.get(site(name, "background"))) and factor.log < _BACKGROUND_BELOW:
+            posterior.record.warn(
+                f"A background star fits better than {name or 'a planet'}, so the orbit may mean nothing."
+            )
 
 
 def check_noise(posterior: Posterior, tracks: Mapping[str, Track]) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter
 from scipy import ndimage
 
 from diffhci.report.sky_image import label_sky_axes
@@ -73,7 +74,7 @@ def _against_time(panels: Mapping[str, Axes], drawn: Drawn, colour: str) -> None
     for (dates, offsets_mas, errors_mas), ink in ((drawn.measured, "black"), (drawn.fitted, "C3")):
         errors_mas = np.broadcast_to(np.transpose(errors_mas), (2, len(dates)))
         marks: dict[str, Any] = {"fmt": ".", "color": ink, "zorder": 3, "linewidth": 1}
-        panels["sky"].errorbar(*offsets_mas.T, xerr=errors_mas[0], yerr=errors_mas[1], **marks)
+        panels["sky"].errorbar(offsets_mas[:, 0], offsets_mas[:, 1], errors_mas[1], errors_mas[0], **marks)
         for k, name in enumerate(_AXES):
             panels[name].errorbar(dates, offsets_mas[:, k], errors_mas[k], **marks)
     for k, name in enumerate(_AXES):
@@ -126,6 +127,7 @@ def limits_figure(table: Any) -> Figure:
             yscale="log" if limited else "linear",
         )
         axes.set(xlabel="Semi-major axis (au)", ylabel=label)
+        axes.xaxis.set(major_formatter=LogFormatter(), minor_formatter=LogFormatter(labelOnlyBase=False))
         axes.legend()
     return figure
 

@@ -10,10 +10,12 @@ import numpyro.distributions as dist
 import pytest
 
 import diffhci as dh
+from diffhci.pipeline.background_star import background_drift_mas
 from tests.orbit_checks import log_ratios, offsets, orvara_files, random_elements, without_velocity
-from tests.synthetic import kepler_offset, noise_map
+from tests.synthetic import SIGMA_PX, gaussian, kepler_offset, noise_map
 
 HR_8799 = {"mass_msun": (1.52, 0.15), "parallax_mas": (24.2175, 0.0881)}
+B, DATES = (9.0, 0.3, 50.0, 30.0, 100.0, 0.3, 1.0, 30.0), (58000, 58500, 59100, 59600, 60200, 60700)
 
 
 def compare(posterior, published):
@@ -89,17 +91,50 @@ def test_a_short_period_in_velocities_alone():
 
 
 def test_two_planets_in_maps_are_found_once_each():
-    rng, inner, outer = (
-        np.random.default_rng(0),
-        (5.5, 0.1, 40, 30, 100, 0.3, 1, 30),
-        (10.5, 0.1, 42, 200, 103, 0.6, 1, 30),
-    )
-    maps = [noise_map(rng, mjd, [(inner, 5), (outer, 12)]) for mjd in (58000, 58500, 59100, 59600, 60200, 60700)]
+    rng = np.random.default_rng(0)
+    inner, outer = (5.5, 0.1, 40, 30, 100, 0.3, 1, 30), (10.5, 0.1, 42, 200, 103, 0.6, 1, 30)
+    maps = [noise_map(rng, mjd, [(inner, 5), (outer, 12)]) for mjd in DATES]
     posterior = dh.fit(maps, planets=2, mass_msun=(1, 0.05), parallax_mas=30, sma_au=(3, 20))
     compare(posterior, {"b_flux": (5, 0.2), "c_flux": (12, 0.2)})
     for name, elements in (("b", inner), ("c", outer)):
         assert abs(posterior.predict(59300, name).offsets_mas.mean(axis=0) - kepler_offset(elements, 59300)).max() < 10
         assert posterior.bayes_factors[f"{name}_no_planet"].log > 30
+
+
+def test_varying_and_reflected_fluxes_are_recovered():
+    rng, known = np.random.default_rng(0), {"mass_msun": (1, 0.05), "parallax_mas": 30}
+    fluxes = 10 * np.exp(0.4 * rng.normal(size=6) - 0.08)
+    maps = [noise_map(rng, mjd, [(B, flux)]) for mjd, flux in zip(DATES, fluxes, strict=True)]
+    posterior = dh.fit(maps, flux_model="hierarchical", **known)
+    compare(posterior, {"flux": (fluxes.mean(), 0), "flux_scatter": (np.log(fluxes).std(), 0)})
+    fluxes = 150 * dh.Orbit(*B).brightness(np.array(DATES), dh.lambert)
+    maps = [noise_map(rng, mjd, [(B, float(flux))]) for mjd, flux in zip(DATES, fluxes, strict=True)]
+    posterior = dh.fit(maps, flux_model="reflected", **known)
+    compare(posterior, {"flux": (150, 0), "pan_deg": (100, 0)})  # the phases tell the mirror images apart
+
+
+def test_a_cameras_north_and_scale_are_recovered():
+    rng, dates, second = np.random.default_rng(0), np.linspace(55000, 61000, 16), np.arange(16) % 2
+    place = np.array([kepler_offset(B, mjd) for mjd in dates]) @ [1j, 1]
+    table = {"epoch": dates, "instrument": np.array(["A", "B"])[second], "sep_err": [1] * 16, "pa_err": [0.2] * 16}
+    table["sep"] = rng.normal(abs(place) / (1 + 0.01 * second))
+    table["pa"] = rng.normal(np.angle(place, deg=True) - 0.7 * second, 0.2)
+    priors = {"north_deg": (0, 1), "scale": (1, 0.02), "jitter_mas": dist.HalfNormal(2)}
+    posterior = dh.fit(astrometry=table, instruments={"B": priors}, mass_msun=(1, 0.05), parallax_mas=30)
+    compare(posterior, {"north_deg_B": (0.7, 0), "scale_B": (1.01, 0), "sma_au": (9, 0)})
+
+
+def test_a_background_star_is_told_from_a_planet():
+    rng, host = np.random.default_rng(0), {"radec_deg": (100, -30), "proper_motion_mas_yr": (20, -25)}
+    drift_mas = background_drift_mas(np.array(DATES, float), 30, *host.values())
+    maps = [noise_map(rng, mjd) for mjd in DATES]
+    for likelihood, (east, north) in zip(maps, (drift_mas - drift_mas[0] + [200, 20]) / 10, strict=True):
+        likelihood.flux[:] += 6 * gaussian((81, 81), 40 - east, 40 + north, 2**0.5 * SIGMA_PX)
+    planet = [noise_map(rng, mjd, [(B, 6)]) for mjd in DATES]
+    star, bound = (dh.fit(images, mass_msun=(1, 0.05), parallax_mas=30, **host) for images in (maps, planet))
+    print(star.headline(), bound.headline(), sep="\n")
+    assert star.bayes_factors["background"].log < -10 < 10 < bound.bayes_factors["background"].log
+    assert "the orbit may mean nothing" in star.record.warnings[-1]
 
 
 def test_evidence_and_mode_weights_match_brute_force():

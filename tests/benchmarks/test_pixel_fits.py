@@ -57,3 +57,5 @@ def test_pixels_stay_unbiased_for_a_bright_planet():
     print("rms of bias over error, of the flux and each position:", np.sqrt(np.mean((bias / error) ** 2, 0)).round(2))
     assert abs(bias / error).max() < 3
     assert abs(bias[:, 0].mean()) < 0.02
+    # The errors allow 6 mas for the star's place, which these simulations get right.
+    assert abs(bias[:, 1:]).max() < 1.5

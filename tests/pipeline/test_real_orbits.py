@@ -10,6 +10,7 @@ import pytest
 import diffhci as dh
 from diffhci.cli.main import main
 from tests.orbit_checks import assert_same_distribution, beta_pic_by_importance, orvara_files, without_velocity
+from tests.synthetic import noise_map
 
 LEVELS = np.array([0.16, 0.5, 0.84])
 
@@ -71,3 +72,26 @@ def test_hd_4747_b_from_a_system_file(data, tmp_path, capsys):
     for name in ("corner", "sky", "residuals", "common_proper_motion"):
         assert b"/Subtype /Image" not in (tmp_path / "out" / f"{name}.pdf").read_bytes()
     assert r"$M$ ($M_\mathrm{Jup}$) & $6" in (tmp_path / "out/table.tex").read_text()
+
+
+def test_a_grid_gives_the_mass_of_a_planet_and_a_limit_where_there_is_none(data):
+    """AMES-Cond has 0.005 solar masses at magnitude 11.543 in F444W, at 20 Myr."""
+    rng, elements, flux_jy = (
+        np.random.default_rng(0),
+        (9.0, 0.3, 50.0, 30.0, 100.0, 0.3, 1.0, 30.0),
+        190 * 10**-4.617 * 0.09,
+    )
+    known = {"mass_msun": 1, "parallax_mas": 30, "age_myr": (20, 1), "evolution": data / "evolution/ames_cond_jwst.csv"}
+
+    def fitted(planets, sigma):
+        maps = [noise_map(rng, mjd, planets, sigma=sigma, band="F444W") for mjd in (58000, 58700, 59500, 60400)]
+        return dh.fit(maps, sma_au=(1, 20), draws=1000, **known)
+
+    assert np.median(fitted([(elements, flux_jy)], flux_jy / 15).draws["mass_mjup"]) == pytest.approx(5.24, abs=0.4)
+    empty = fitted([], flux_jy / 3.3)
+    assert empty.headline().startswith("No detection")
+    hidden, seen = empty.upper_limits(sma_au=[1, 6])
+    assert hidden["flux"] == hidden["mass_mjup"] == np.inf
+    # Four epochs halve the noise, and 95% of the planets must pass the loudest noise.
+    assert seen["flux"] == pytest.approx((empty.record.diagnostics["best_score"] + 1.64) * flux_jy / 6.6, rel=0.15)
+    assert seen["mass_mjup"] == pytest.approx(5.24, rel=0.15)
