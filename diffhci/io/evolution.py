@@ -1,5 +1,7 @@
 """Evolutionary grids, as tables with a row for each mass and age."""
 
+import re
+
 import numpy as np
 
 from diffhci.core.errors import InputError
@@ -35,6 +37,7 @@ def read_evolution(path: PathLike) -> Evolution:
     if len(np.unique(logs, axis=1).T) < len(table):
         raise InputError(f"{path} has two rows for one mass and age. Keep one model in each file.")
     ages = ages if len(ages) <= _MOST_NODES else np.linspace(ages[0], ages[-1], _MOST_NODES)
+    names = {key: name for key, name in names.items() if any(re.match(r"\W?\d", str(c)) for c in table[name])}
     magnitudes = np.array([numeric_column(table, name, path) for name in names.values()]).reshape(-1, len(table))
     grid = np.full((len(magnitudes), len(masses), len(ages)), np.nan)
     for k in range(len(masses)):

@@ -115,10 +115,11 @@ def _read_gaia_scans(path: PathLike, radec_deg: tuple[float, float]) -> Scans:
     table = read_table(path, "scanAngle")
 
     def column(start: str) -> np.ndarray:
-        return numeric_column(table, next((n for n in table.colnames if re.match(rf"\W*{start}", n)), start), path)
+        names = (name for name in table.colnames if re.match(rf"\W*{start}(?!.*:)", name, re.IGNORECASE))
+        return numeric_column(table, next(names, start), path)
 
     ra, dec = np.radians(radec_deg)
-    if not np.hypot(np.sin(column("ra")[0] / 2 - ra / 2) * 2 * np.cos(dec), column("dec")[0] - dec) < math.radians(0.1):
+    if np.any(np.hypot(np.sin(column("ra") / 2 - ra / 2) * 2 * np.cos(dec), column("dec") - dec) > math.radians(0.1)):
         raise InputError(f"{path} holds the scans of another star than the catalogue's, at {radec_deg} degrees.")
     dates, angles = column("ObservationTimeAtBarycentre") - JD_AT_MJD_ZERO, column("scanAngle")
     factors = column("parallaxFactorAlongScan")

@@ -18,10 +18,12 @@ _MJD_OF_2000 = 51544.0  # orvara's decimal years count from here
 
 
 def is_orvara(path: PathLike) -> bool:
-    """Whether the first row holds only numbers. Its names may be in a comment, unless they are orbitize!'s."""
+    """Whether it has rows of numbers and no line of names. Names may be in a comment, unless they are orbitize!'s."""
     rows = bare_rows(path)
+    numeric = [all(re.fullmatch(r"[-+.\deE]+", cell) for cell in cells) for cells in rows]
     named = any(re.match(r"\s*#\s*epoch(_\w+)?[\s,;]+(object|sep|raoff|rv)\b", line) for line in text_lines(path))
-    return not named and bool(rows) and all(re.fullmatch(r"[-+.\deE]+", cell) for cell in rows[0])
+    has_names = not any(numeric) or any(re.search("[a-zA-Z]{2}", cells[-1]) for cells in rows[: numeric.index(True)])
+    return not (named or has_names)
 
 
 def orvara_rows(path: PathLike, kind: str, label: str) -> list[Row]:

@@ -14,6 +14,7 @@ from diffhci.io.fits_file import existing_file
 from diffhci.io.folder import FORMAT_VERSION, PathLike
 
 _BLANKS = ("", "-", "--", "---", "na", "n/a", "none", "null")
+_COMMENT = r"#(?!N/A|NAME\?|(?:DIV/0|NULL|NUM|REF|VALUE)!)"  # a spreadsheet's error is a cell
 
 
 def result_table(columns: Mapping[str, Any], **meta: Any) -> Table:
@@ -34,16 +35,17 @@ def text_lines(path: PathLike) -> list[str]:
 
 def read_table(path: PathLike, header: str | None = None) -> Table:
     """``header`` is a pattern that only the line of names matches. Any title above that is passed over."""
-    lines, options = text_lines(path), {}
+    lines = text_lines(path)
+    options: dict[str, Any] = {"format": "ascii"}
     if header is not None and not lines[0].startswith("# %ECSV"):
         named = [k for k, line in enumerate(lines) if re.search(header, line, re.IGNORECASE)]
         first = next((k for k in named if not _is_comment(lines[k])), named[-1] if named else 0)
         lines = [lines[first].lstrip("# "), *(line for line in lines[first + 1 :] if not _is_comment(line))]
         separator = next((mark for mark in "\t;,|" if mark in lines[0]), " ")
-        lines = [re.sub(r"(?<=\d),(?=\d)", ".", line) for line in lines] if separator == ";" else lines
-        options = {"delimiter": separator, "guess": False}
+        lines = list(map(_with_decimal_points, lines)) if separator == ";" else lines
+        options = {"format": "ascii.tab" if separator == "\t" else "ascii.csv", "delimiter": separator, "guess": False}
     try:
-        table = Table.read(lines, format="ascii.csv" if options else "ascii", **options)
+        table = Table.read(lines, **options)
         if re.match(r"[-+]?\.?\d", table.colnames[0]):  # astropy takes a lone column's first number for its name
             return Table.read(lines, format="ascii.no_header")
         return table
@@ -51,13 +53,19 @@ def read_table(path: PathLike, header: str | None = None) -> Table:
         raise InputError(f"{path} is not a readable table: {str(error).strip().splitlines()[0]}") from error
 
 
+def _with_decimal_points(line: str) -> str:
+    """A comma in a number that has a point already is left, to be refused."""
+    return re.sub(r"(?<![\d.,])(\d+),(?=\d+(?![\d.,]))", r"\1.", line)
+
+
 def _is_comment(line: str) -> bool:
-    return line.lstrip(' "').startswith("#")
+    return bool(re.match(rf'[\s"]*{_COMMENT}', line))
 
 
 def bare_rows(path: PathLike) -> list[list[str]]:
     """The cells of a file that has no line of names, less its comments."""
-    lines = (line.partition("#")[0].replace("\N{MINUS SIGN}", "-") for line in text_lines(path))
+    lines = (re.sub(f'{_COMMENT}.*|"', "", line).replace("\N{MINUS SIGN}", "-") for line in text_lines(path))
+    lines = (_with_decimal_points(line) if re.search(r"[;\t]", line) else line for line in lines)
     return [cells for line in lines if (cells := re.split(r"\s*;\s*|\s*,\s*|\s+", line.strip(" \t,;"))) != [""]]
 
 
@@ -76,8 +84,9 @@ def numeric_column(table: Table, name: str, path: PathLike, unit: units.Unit | N
         raise InputError(f"{path} has no {name} column (it has {', '.join(table.colnames)}).")
     column = table[name]
     if column.dtype.kind not in "fiu":
-        raise InputError(f"{path}: column {name} holds text, not only numbers with decimal points.")
-    values = np.where(np.ma.getmaskarray(column), np.nan, np.array(column, float))
+        values = np.array([cell_number(cell, f"Row {k} of {path}: {name}") for k, cell in enumerate(column, 1)])
+    else:
+        values = np.where(np.ma.getmaskarray(column), np.nan, np.array(column, float))
     if unit is None or column.unit is None:
         return values
     if not column.unit.is_equivalent(unit):

@@ -11,6 +11,8 @@ SAME = {
     "a spreadsheet's": "\ufeffGJ 504;;\r\n"
     + CLEAN.replace(",", ";").replace(".", ",").replace("\n", "\r\n")
     + ";;;;;\r\n",
+    "tabs, with empty cells at both ends": "note\t" + HEADER.replace(",", "\t") + "\trv\n"
+    "\t55645.95\t1\t2479\t16\t327.94\t0.39\t\n\t55702.89\t1\t2483\t8\t327.45\t0.19\t\n",
     "commented names": "# positions\n# " + CLEAN.replace(",", "  "),
     "units in the names": "JD,Sep (arcsec),Sep error (arcsec),PA (deg),PA err\n"
     "2455646.45,2.479,0.016,327.94,0.39\n2455703.39,2.483,0.008,327.45,0.19\n",
@@ -26,6 +28,7 @@ FAULTS = {
     CLEAN.replace("2483,8", "2.483,0.008"): "Row 2 of .*t.csv has a separation of 2.483 mas.*arcsec",
     CLEAN.replace("2483,8", "2483,0.008"): "Row 2 of .*t.csv has an error of 0.008 mas",
     CLEAN.replace(",0.19", ","): "Row 2 of .*t.csv lacks a value",
+    CLEAN.replace("55702.89", "#REF!"): "Row 2 of .*t.csv: epoch is '#REF!'",
     CLEAN.replace("2479", "24x9"): "Row 1 of .*t.csv: sep is '24x9'",
     CLEAN.replace(",1,2483", ",0,2483"): "Row 2 of .*t.csv is relative to the star",
     f"{HEADER}\n55645.95,1,2479,16,5.724,0.0068\n": "Row 1 of .*t.csv .* radians",
