@@ -45,23 +45,23 @@ class AbstractFluxes(eqx.Module):
 class FreeFluxes(AbstractFluxes):
     """Each group's flux has its own prior. With a phase function, it is that at full phase and one semi-major axis."""
 
-    prior: dist.Distribution
+    prior: Prior
     phase_function: Callable[[Array], Array] | None = eqx.field(static=True, default=None)
 
     def sample(self, name: str, planet: Planet, dates_mjd: Array, age_myr: Any) -> Float[Array, " epoch"]:
-        fluxes = jnp.atleast_1d(numpyro.sample(site(name, "flux"), self.prior))[np.array(self.groups)]
+        fluxes = jnp.atleast_1d(variable(site(name, "flux"), self.prior))[np.array(self.groups)]
         return Planet(planet.orbit, fluxes, None, self.phase_function).flux_in("", dates_mjd)
 
 
 class ScatteredFluxes(AbstractFluxes):
     """Each epoch's flux is log-normal about its group's. ``measured`` is whether single epochs fix it well."""
 
-    prior: dist.Distribution
+    prior: Prior
     scatter: Prior
     measured: bool = eqx.field(static=True)
 
     def sample(self, name: str, planet: Planet, dates_mjd: Array, age_myr: Any) -> Float[Array, " epoch"]:
-        means = jnp.atleast_1d(numpyro.sample(site(name, "flux"), self.prior))[np.array(self.groups)]
+        means = jnp.atleast_1d(variable(site(name, "flux"), self.prior))[np.array(self.groups)]
         scatter, label = variable(site(name, "flux_scatter"), self.scatter), site(name, "epoch_flux")
         return _log_normal(label, jnp.log(means) - scatter**2 / 2, scatter, centred=self.measured)
 

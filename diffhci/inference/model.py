@@ -35,6 +35,7 @@ class SystemModel(eqx.Module):
         star: Priors on ``mass_msun`` and ``parallax_mas``, and on ``age_myr`` if the fluxes need it.
         instruments: Priors by term, such as ``north_deg``, and then by instrument.
         alike: Sets of planets that nothing tells apart. Their names go outwards, lest they swap.
+        log_labellings: The log of the number of equal ways to name the planets that are tied to their sources.
     """
 
     names: tuple[str, ...] = eqx.field(static=True)
@@ -49,9 +50,12 @@ class SystemModel(eqx.Module):
     coplanar_deg: float | None = None
     non_crossing: bool = eqx.field(static=True, default=False)
     alike: tuple[tuple[str, ...], ...] = eqx.field(static=True, default=())
+    log_labellings: float = 0.0
 
     def __call__(self) -> None:
         planets = self._planets()
+        if self.log_labellings:
+            numpyro.factor("_labellings", self.log_labellings)
         if self.images is not None:
             age_myr = variable("age_myr", self.star["age_myr"]) if "age_myr" in self.star else None
             dates_mjd, named = self.images.dates_mjd, zip(self.names, planets, strict=True)

@@ -76,7 +76,10 @@ class MasslessOrbit:
             values["tau"] = numpyro.deterministic(site(name, "tau"), (turns - values.pop("phase")) % 1)
         values |= {"mtot_msun": mtot_msun, "parallax_mas": self._parallax_mas}
         if self.bound:
-            return Orbit(**values)
+            orbit = Orbit(**values)
+            for k, claim in enumerate(c for owner, own in plan.claims.items() if owner != name for c in own):
+                require(site(name, f"clear_{k}"), ~claim.held_at(orbit.offset_mas(claim.dates_mjd)))
+            return orbit
         if plan.drift is None:
             return Absent(**values)
         motion = numpyro.sample("_background_motion", dist.Normal(jnp.zeros(2), BACKGROUND_MOTION_MAS_YR).to_event(1))

@@ -29,6 +29,19 @@ def require(name: str, condition: Any) -> None:
     numpyro.factor(REQUIRED + name, jnp.where(jnp.all(condition), 0.0, -jnp.inf))
 
 
+class Claim(eqx.Module):
+    """A source's places in the maps, and each one's share of its light."""
+
+    dates_mjd: Any
+    offsets_mas: Any
+    shares: Any
+    reach_mas: Any
+
+    def held_at(self, offsets_mas: Any) -> Any:
+        """Whether a planet at ``[..., date, 2]`` would take most of that light."""
+        return ((((offsets_mas - self.offsets_mas) ** 2).sum(-1) < self.reach_mas**2) * self.shares).sum(-1) > 0.5
+
+
 class Plan(eqx.Module):
     """How each orbit is to be sampled, by name.
 
@@ -36,12 +49,14 @@ class Plan(eqx.Module):
         anchors_mjd: The orbits that take anchored coordinates where their priors allow it, and their dates.
         imaged: For each of those, whether its position is measured.
         rival: An orbit that is replaced: by a background star if there is a ``drift``, and otherwise by nothing.
+        claims: By orbit, the sources that no other may explain.
     """
 
     anchors_mjd: Mapping[str, Any] = eqx.field(default_factory=dict)
     imaged: Mapping[str, Any] = eqx.field(default_factory=dict)
     rival: str | None = eqx.field(static=True, default=None)
     drift: Drift | None = None
+    claims: Mapping[str, tuple[Claim, ...]] = eqx.field(default_factory=dict)
 
     @contextlib.contextmanager
     def followed(self) -> Iterator[list[str]]:

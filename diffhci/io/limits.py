@@ -9,7 +9,7 @@ from astropy.io import fits
 from astropy.table import Table
 from scipy import special
 
-from diffhci.core.errors import InputError
+from diffhci.core.errors import InputError, unknown_name
 from diffhci.core.limits import AbstractLimits, CompletenessMap, LimitCurve, LimitMap
 from diffhci.io.dates import checked_mjd
 from diffhci.io.fits_file import header_number, is_fits, open_fits, read_values
@@ -18,6 +18,8 @@ from diffhci.io.maps import read_planes, read_sky_header, sky_header
 from diffhci.io.tables import numeric_column, read_table, result_table
 
 _LEAST_REACH_MAS = 20.0
+_KEYWORDS = {"threshold_sigma": "THRESHLD", "completeness": "COMPLETE", "epoch_mjd": "MJD-OBS"}
+_KEYWORDS |= {"band": "FILTER", "flux_unit": "BUNIT"}
 
 
 def contrast_table(curve: LimitCurve) -> Table:
@@ -53,6 +55,8 @@ def read_limits(path: PathLike, **known: Any) -> AbstractLimits:
     Keywords give what the file lacks: ``threshold_sigma``, ``completeness``, ``epoch_mjd``, ``band``
     and ``flux_unit``. The usual "5 sigma" curve has ``threshold_sigma=5, completeness=0.5``.
     """
+    for name in known.keys() - _KEYWORDS.keys():
+        raise unknown_name("keyword", name, _KEYWORDS)
     limits = _read_map(path, known) if is_fits(path) else _read_curve(path, known)
     if not 0 < limits.completeness < 1:
         raise InputError(f"{path} has a completeness of {limits.completeness}. Give a fraction, such as 0.5.")
@@ -60,18 +64,18 @@ def read_limits(path: PathLike, **known: Any) -> AbstractLimits:
         raise InputError(f"{path}: noise alone passes {limits.threshold_sigma} sigma at that completeness.")
     if np.any(limits.flux_limit <= 0) or not np.isfinite(limits.flux_limit).any():
         raise InputError(f"{path} needs positive flux limits, with NaN where nothing was seen.")
+    if limits.unit == "contrast" and np.nanmin(limits.flux_limit) >= 1:
+        raise InputError(f"{path} has no contrast under 1. If they are magnitudes, give 10 ** (-0.4 * magnitude).")
     return limits
 
 
 def _read_map(path: PathLike, known: dict[str, Any]) -> LimitMap:
-    keywords = {"threshold_sigma": "THRESHLD", "completeness": "COMPLETE", "epoch_mjd": "MJD-OBS"}
-    keywords |= {"band": "FILTER", "flux_unit": "BUNIT"}
     with open_fits(path) as hdus:
         extension = "COMPLETENESS" if "COMPLETENESS" in hdus else "FLUX_LIMIT"
         planes = read_planes(hdus, extension, path, several=extension == "COMPLETENESS")
         header = hdus[extension].header + hdus[0].header
         fluxes = np.ravel(read_values(hdus["FLUXES"], path)) if "FLUXES" in hdus else None
-    header.update({keywords[name]: value for name, value in known.items()})
+    header.update({_KEYWORDS[name]: value for name, value in known.items()})
     if extension == "COMPLETENESS":
         return _completeness_map(planes, fluxes, header, path)
     (flux_limit,) = planes

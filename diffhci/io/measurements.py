@@ -44,7 +44,8 @@ def read_measurements(**sources: Sequence[Any]) -> tuple[Astrometry | None, Velo
     """All the rows of the files given as ``astrometry``, ``rv`` and ``relative_rv``. A file counts once."""
     rows: list[Row] = []
     labels: dict[Any, str] = {}
-    for kind, source in ((kind, source) for kind, listed in sources.items() for source in listed):
+    kinds = sorted(sources, key=lambda kind: kind != "relative_rv")  # the one thing that a table cannot say itself
+    for kind, source in ((name, source) for name in kinds for source in sources[name]):
         is_path = isinstance(source, str | os.PathLike)
         if (key := Path(source).resolve() if is_path else id(source)) in labels:
             continue

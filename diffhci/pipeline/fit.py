@@ -1,6 +1,7 @@
 """``fit``: the joint posterior of a system's orbits, fluxes and masses."""
 
 import dataclasses
+import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -98,6 +99,8 @@ def fit(
         out: A folder in which to save the result.
     """
     check_destination(out, overwrite=overwrite)
+    if out is not None and Path(out).suffix == ".nc":
+        raise InputError(f"{out} would be a folder, which holds posterior.nc. Give a name without .nc.")
     check_positive(coplanar_deg=coplanar_deg)
     record = Record("fit", seed)
     job = Sampling(record, chains, draws, bayes_factors, checkpoint or (out and Path(out) / "checkpoint.npz"))
@@ -129,7 +132,9 @@ def fit(
             non_crossing=bool(non_crossing),
             alike=fit_priors.alike(chosen, observed),
         )
+        choice.check(chosen, model.star)
         tracks: dict[str, Track] = {}
+        sets = model.alike
         if observed.epochs:
             with record.timed("search"):
                 model, tracks = _with_images(model, chosen, choice, start, record)
@@ -139,11 +144,12 @@ def fit(
         record.settings |= {"planets": names, "coplanar_deg": coplanar_deg, "non_crossing": non_crossing}
         # The terms of images are relative to there being no planet.
         known = {"no_planet": Evidence(0.0, 0.0)} if len(terms) == len(observed.epochs) else {}
-        posterior = dataclasses.replace(job.run(model, model.names, observed, tracks, known), model=model)
+        tied = [name for names in sets for name in names if name in tracks and tracks[name].secure]
+        posterior = dataclasses.replace(job.run(model, model.names, observed, tracks, known, tied), model=model)
     check_fit(posterior, model)
     if out is not None:
         posterior.save(out, overwrite=overwrite)
-    job.finish()
+        Path(job.checkpoint or "").unlink(missing_ok=True)
     return posterior
 
 
@@ -202,7 +208,7 @@ def _with_images(
         if count and groups[k] not in groups[:count] and choice.evolution is None:
             record.warn(
                 f"{limit.name} shares no band and physical unit with a map, so it says next to nothing about "
-                "the orbit. If its fluxes are on the maps' scale, use --flux-model common-flux."
+                "the orbit. Give it the maps' band and unit. For other units, use --flux-model common-flux."
             )
 
     def lit(images: Images, tracks: Sequence[Track]) -> SystemModel:
@@ -214,6 +220,7 @@ def _with_images(
         tracks = {"": start}
     else:
         tracks = starting_tracks(lit(images, []), model.names, observed, groups[:count], record.seed)
+    model, tracks = _named_outwards(model, tracks)
     found = [tracks[name] for name in model.names if name in tracks]
     if len(found) == len(model.names):
         images = images.following(
@@ -228,6 +235,18 @@ def _with_images(
         "flux_priors": fit_priors.described({name: getattr(law, "prior", None) for name, law in model.fluxes.items()}),
     }
     return model, tracks
+
+
+def _named_outwards(model: SystemModel, tracks: dict[str, Track]) -> tuple[SystemModel, dict[str, Track]]:
+    """Planets that are alike take the secure tracks first, from the star outwards. Only the rest could still swap."""
+    tracks, sets, ways = dict(tracks), [], 1
+    for names in model.alike:
+        found = [tracks.pop(name) for name in names if name in tracks]
+        found.sort(key=lambda track: (not track.secure, np.linalg.norm(track.offsets_mas)))
+        tracks |= dict(zip(names, found, strict=False))
+        sets.append(names[(count := sum(track.secure for track in found)) :])
+        ways *= math.perm(len(names), count)
+    return dataclasses.replace(model, alike=tuple(sets), log_labellings=math.log(ways)), tracks
 
 
 def _patches(observed: Observed, tracks: Sequence[Track]) -> dict[int, Patches]:

@@ -27,8 +27,14 @@ DEFAULT_JITTER_MS = (0.1, 1000.0)
 def star_prior(value: Any, name: str) -> Any:
     if isinstance(value, dist.Distribution):
         return value
+    if name == "age_myr":  # an age is often known only to a factor of two
+        return checked_prior(value, name)
     mean, sigma = mean_and_sigma(value, name)
     return dist.Normal(np.array(mean), np.array(sigma), validate_args=False) if sigma else np.array(mean)
+
+
+def prior_draws(prior: Any) -> np.ndarray:
+    return np.ravel(prior.sample(jax.random.key(0), (20_000,)) if isinstance(prior, dist.Distribution) else prior)
 
 
 def checked_prior(value: Any, name: str) -> Any:
@@ -38,31 +44,33 @@ def checked_prior(value: Any, name: str) -> Any:
             raise InputError(f"The prior on {name} must be of one number, but has shape {value.shape()}.")
         return value
     mean, sigma, *_ = *numbers(value, name, [1, 2], "a distribution, a value, or a mean and a standard deviation"), 0.0
-    low, high = RANGES.get(name, (0.0 if re.match("mass|jitter|scale|flux", name) else -np.inf, np.inf))
+    low, high = RANGES.get(name, (0.0 if re.match("age|mass|jitter|scale|flux", name) else -np.inf, np.inf))
     if not low <= mean <= high or sigma < 0 or (name == "scale" and not 0.5 < mean < 2):
         raise InputError(
             f"{name} is {value!r}, which it cannot be." + " A scale is a factor near 1." * (name == "scale")
         )
-    if name in ("sma_au", "ecc") and sigma >= mean > 0:
+    if (sigma > mean > 0 and name in ("sma_au", "ecc", "mass_mjup", "age_myr")) or (name == "inc_deg" and sigma >= 90):
         raise InputError(
             f"The pair on {name} would be a mean and a standard deviation. For a range, give dist.Uniform."
         )
     if not sigma:
         return mean
     return (
-        dist.TruncatedNormal(mean, sigma, low=0.0) if re.match("mass|jitter|flux", name) else dist.Normal(mean, sigma)
+        dist.TruncatedNormal(mean, sigma, low=0.0)
+        if re.match("age|mass|jitter|flux", name)
+        else dist.Normal(mean, sigma)
     )
 
 
 def planet_names(planets: Any, priors: Mapping[str, Any], observed: Observed) -> tuple[str, ...]:
-    """Object 1 is the first. They are those given, or those with priors of their own, or as many as the tables hold."""
+    """Object 1 is the first. They are those given, or else in alphabetical order, starting with b."""
     needed = max(observed.objects | {1})
     named = [name for name, value in priors.items() if isinstance(value, Mapping)]
-    if planets is None or isinstance(planets, int | np.integer):
+    if not isinstance(planets, list | tuple | str):
         check_count(1, planets=planets)
         count = planets or max(len(named), needed)
         spare = [letter for letter in string.ascii_lowercase[1:] if letter not in named]
-        planets = named if len(named) >= count else sorted([*named, *spare[: min(count, MAX_PLANETS + 1) - len(named)]])
+        planets = sorted([*named, *spare[: max(min(count, MAX_PLANETS + 1) - len(named), 0)]])
     names = tuple(planets)
     if not 0 < len(names) <= MAX_PLANETS or len(set(names)) < len(names):
         raise InputError(f"There must be from 1 to {MAX_PLANETS} planets, each with its own name.")

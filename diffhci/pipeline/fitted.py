@@ -36,6 +36,7 @@ DETECTED_ABOVE = 5.0
 """The log Bayes factor against no planet, 150 to 1, under which a result gives upper limits."""
 
 ORBITS_FORECAST = 4000
+_LEAST_OUTER_MAS = 20.0
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -99,6 +100,8 @@ class Fitted:
     def _index(self, name: str | None) -> int:
         if name is None and len(self.orbit_names) != 1:
             raise InputError(f"The model has {len(self.orbit_names)} orbits. Name one of {self.orbit_names}.")
+        if self.orbit_names == ("",):  # a lone planet's variables bear no name
+            return 0
         if name not in (None, *self.orbit_names):
             raise unknown_name("orbit", str(name), self.orbit_names)
         return 0 if name is None else self.orbit_names.index(name)
@@ -115,13 +118,23 @@ class Fitted:
 
         return [planet(name) for name in self.orbit_names]
 
-    def _some(self, count: int) -> np.ndarray:
+    def some(self, count: int) -> np.ndarray:
         """A column of draws' indices."""
         return np.unique(np.linspace(0, self.stats["lp"].size - 1, count).astype(int))[:, None]
 
     def offsets_mas(self, epoch_mjd: Any, name: str | None = None, rows: Any = slice(None)) -> np.ndarray:
         with jax.enable_x64(True):
             return np.asarray(_offsets(self._planets(rows), np.asarray(epoch_mjd, float))[self._index(name)])
+
+    def epoch_fluxes(self, name: str, rows: np.ndarray) -> np.ndarray:
+        """``[draw, epoch]``, in the maps and then the limits of a result of ``fit``."""
+        assert self.model is not None
+        law, label = self.model.fluxes[name], site(name, "epoch_flux")
+        by_group = self._flat(site(name, "flux"))[rows[:, 0]].reshape(len(rows), -1)
+        fluxes = self._flat(label)[rows[:, 0]] if label in self.draws else by_group[:, list(law.groups)]
+        lit = Planet(self._planets(rows)[self._index(name)].orbit, fluxes, None, getattr(law, "phase_function", None))
+        with jax.enable_x64(True):
+            return np.asarray(lit.flux_in("", np.array([epoch.date() for epoch in self.observed.epochs])))
 
     def predict(self, epoch_mjd: float, name: str | None = None) -> Prediction:
         date = plausible_mjd(numbers(epoch_mjd, "epoch_mjd", [1], "one date")[0], "epoch_mjd")
@@ -136,11 +149,15 @@ class Fitted:
             flux: A number, or a variable's name. By default it is the planet's flux in the limits' band.
         """
         given = numbers(epochs_mjd, "epochs_mjd", range(1, 2001), "from 1 to 2,000 dates")
-        dates, rows = np.array([plausible_mjd(date, "epochs_mjd") for date in given]), self._some(ORBITS_FORECAST)
+        dates, rows = np.array([plausible_mjd(date, "epochs_mjd") for date in given]), self.some(ORBITS_FORECAST)
         offsets_mas = self.offsets_mas(dates, name, rows)
         each = [as_limits(item) for item in (sensitivity if isinstance(sensitivity, list | tuple) else [sensitivity])]
         if not all(isinstance(item, AbstractLimits) for item in each):
-            inner, outer = value_range(np.clip(sensitivity, 1e-9, 1e9), "sensitivity")
+            form = "limits, their path, or an inner and an outer separation in mas"
+            ends = numbers(sensitivity, "sensitivity_mas", [2], form)
+            inner, outer = value_range(np.maximum(ends, 1e-9), "sensitivity_mas")
+            if outer < _LEAST_OUTER_MAS:
+                raise InputError(f"The outer separation is {outer:g} mas. If it is in arcsec, multiply it by 1000.")
             sep_mas = np.linalg.norm(offsets_mas, axis=-1)
             return Forecast(dates, offsets_mas, 1.0 * ((sep_mas < inner) | (sep_mas > outer)))
         if len(each) not in (1, len(dates)):
@@ -162,7 +179,9 @@ class Fitted:
         if flux is None and bands:
             own = [[band.upper(), unit] == [limits.band.upper(), limits.unit] for band, unit in bands]
             if any(own):
-                return self._flat(site(name, "flux")).reshape(-1, len(own))[:, own].mean(axis=1)
+                fluxes = self._flat(site(name, "flux")).reshape(-1, len(own))[:, own]
+                # An epoch that did not see the planet has only its prior.
+                return np.average(fluxes, axis=1, weights=1 / (fluxes.var(axis=0) + 1e-200))
         labels = [site(name, f"flux_{limits.band}"), f"flux_{limits.band}", site(name, "flux"), "flux"]
         for label in [flux] if flux else labels * (not bands):
             if label in self.draws and self.draws[label].ndim == 2:
@@ -198,7 +217,8 @@ class Fitted:
             )
         else:
             raise InputError(
-                "Upper limits need maps or non-detections, or data that fix a mass, and this result has none."
+                "Upper limits need maps, non-detections or data that fix a mass, and this result holds none. "
+                "A saved posterior holds no data: its limits are in upper_limits.ecsv."
             )
         if dynamical:
             mass = site(name, "mass_mjup")

@@ -16,6 +16,7 @@ from diffhci.inference.fluxes import AbstractFluxes, EvolvedFluxes, FreeFluxes, 
 from diffhci.io.evolution import read_evolution
 from diffhci.io.star import vega_jy
 from diffhci.orbits.phase import lambert
+from diffhci.pipeline.fit_priors import prior_draws
 from diffhci.pipeline.inputs import numbers
 from diffhci.pipeline.observed import Observed
 from diffhci.stacking.tracks import Track
@@ -43,10 +44,14 @@ class Photometric:
     star_mags: Mapping[str, float] = dataclasses.field(default_factory=dict)
     scatter_mag: float = 0.1
 
-    def fluxes(self, epochs: Sequence[Any], groups: tuple[int, ...], *, measured: bool) -> EvolvedFluxes:
+    def read(self) -> Evolution:
         grid = read_evolution(self.grid) if isinstance(self.grid, str | os.PathLike) else self.grid
         if not isinstance(grid, Evolution):
             raise InputError(f"evolution must be a path or a result of read_evolution, not {type(grid).__name__}.")
+        return grid
+
+    def fluxes(self, epochs: Sequence[Any], groups: tuple[int, ...], *, measured: bool) -> EvolvedFluxes:
+        grid = self.read()
         if not 0 <= (scatter_mag := numbers(self.scatter_mag, "scatter_mag", [1], "a number")[0]) < 5:
             raise InputError(f"scatter_mag is {scatter_mag}, but must be from 0 to 5.")
         for epoch in epochs:
@@ -87,14 +92,22 @@ class FluxChoice:
         epochs = self.observed.epochs
         return flux_groups(epochs, self.name) if self.name in FLUX_MODELS else groups_by_band_and_unit(epochs)
 
+    def check(self, priors: Mapping[str, Mapping[str, Any]], star: Mapping[str, Any]) -> None:
+        """Refuse the planets' priors that this model has no use for, and an age that its grid does not reach."""
+        unused = {"flux_scatter": self.name != "hierarchical", "flux": self.evolution is not None}
+        for name in (name for own in priors.values() for name in own if unused.get(name)):
+            raise InputError(f"The flux model {self.name} takes no prior on {name}.")
+        if self.evolution is not None:
+            ends = np.exp(self.evolution.read().log_age_myr[[0, -1]])
+            if not np.any((ends[0] <= (ages := prior_draws(star["age_myr"]))) & (ages <= ends[1])):
+                raise InputError(
+                    f"age_myr is near {np.median(ages):g}, but the grid runs from {ends[0]:.3g} to {ends[1]:.3g} Myr."
+                )
+
     def model(self, priors: Mapping[str, Any], tracks: Sequence[Track]) -> AbstractFluxes:
         """``priors`` may hold ``flux`` and ``flux_scatter``. The tracks set the default prior's width."""
         observed, groups = self.observed, self.groups
         snr = np.nan_to_num([track.snr for track in tracks] or [np.zeros(len(observed.maps))])
-        unused = {"flux_scatter": self.name != "hierarchical", "flux": self.evolution is not None}
-        for name in priors:
-            if unused[name]:
-                raise InputError(f"The flux model {self.name} takes no prior on {name}.")
         if self.evolution is not None:
             return self.evolution.fluxes(
                 observed.epochs, groups, measured=bool(np.linalg.norm(snr, axis=1).min() > 2 * _MEASURED_SNR)
@@ -103,11 +116,12 @@ class FluxChoice:
         scales = flux_scales(observed.maps, observed.limits, groups, found).squeeze()
         scales = np.asarray(scales * (_FULL_PHASE if self.name == "reflected" else 1))
         prior = priors.get("flux", dist.HalfNormal(scales, validate_args=False))
-        if not isinstance(prior, dist.Distribution) or prior.shape() not in ((), scales.shape):
-            raise InputError(
-                f"The prior on flux must be a distribution: one for all, or with a value for each of {scales.size}."
-            )
-        prior = prior.expand(scales.shape).to_event()
+        if not isinstance(prior, dist.Distribution):
+            prior = np.full(scales.shape, prior)
+        elif prior.shape() in ((), scales.shape):
+            prior = prior.expand(scales.shape).to_event()
+        else:
+            raise InputError(f"The prior on flux has shape {prior.shape()}, but there are {scales.size} fluxes.")
         if self.name == "hierarchical":
             scatter = priors.get("flux_scatter", dist.LogNormal(float(np.log(0.2)), 0.7))
             return ScatteredFluxes(groups, prior, scatter, bool(snr.size and np.median(snr) > _MEASURED_SNR))

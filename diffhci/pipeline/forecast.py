@@ -70,7 +70,8 @@ class Forecast:
         return float(self.epochs_mjd[np.argmax(np.where(good, self.spread_mas, -1))])
 
     def table(self) -> Table:
-        sep_mas, pa_deg = polar_from_offset(np.median(self.offsets_mas, axis=0))
+        sep_mas = np.median(polar_from_offset(self.offsets_mas)[0], axis=0)
+        pa_deg = polar_from_offset(np.median(self.offsets_mas, axis=0))[1]
         place = {"epoch_mjd": self.epochs_mjd, "sep_mas": sep_mas, "pa_deg": pa_deg, "spread_mas": self.spread_mas}
         return result_table(place | {"chance": self.chance}, hidden_in_all=self.hidden_in_all, best_mjd=self.best_mjd)
 

@@ -13,13 +13,14 @@ from diffhci.core.limits import AbstractLimits
 from diffhci.io.star import Star
 
 _UNITS = {"_mas": "mas", "_au": "au", "_msun": "solMass", "_deg": "deg", "_mas_yr": "mas / yr"}
+_UNITS |= {"_myr": "Myr", "_mjup": "jupiterMass", "_ms": "m / s", "_um": "micron"}
 
 
 def numbers(value: Any, name: str, counts: Sequence[int], form: str) -> list[float]:
-    """A value with an astropy unit is converted to the one that ends its name."""
-    unit = next((unit for ending, unit in _UNITS.items() if name.endswith(ending)), None)
+    """A value with an astropy unit is converted to the one that ends its name, and refused if there is none."""
+    unit = next((unit for ending, unit in _UNITS.items() if name.endswith(ending)), "")
     try:
-        values = np.ravel(np.asarray(value, float) if unit is None else units.Quantity(value, unit).value)
+        values = np.ravel(units.Quantity(value, unit).value)
     except (TypeError, ValueError):
         values = np.zeros(0)
     if values.size not in counts or not np.isfinite(values).all():

@@ -21,7 +21,6 @@ from diffhci.io.latex import latex_table
 from diffhci.io.posterior import posterior_tree, read_tree
 from diffhci.io.tables import write_table
 from diffhci.orbits.orbit import REFERENCE_MJD, period_days
-from diffhci.orbits.planet import Planet
 from diffhci.pipeline.fitted import ORBITS_FORECAST, Fitted
 from diffhci.pipeline.misfits import Misfit, map_misfit
 from diffhci.pipeline.observed import Observed
@@ -67,7 +66,7 @@ class Posterior(Fitted, AbstractResult):
         return posterior_figures.sky_figure([self._drawn(name) for name in names])
 
     def _drawn(self, name: str) -> posterior_figures.Drawn:
-        rows, index = self._some(_ORBITS_DRAWN), self._index(name)
+        rows, index = self.some(_ORBITS_DRAWN), self._index(name)
         few, anomaly = self._planets(rows)[index].orbit, np.linspace(0, 2 * np.pi, 200)
         phases = (anomaly - few.ecc * np.sin(anomaly)) / (2 * np.pi) + few.tau
         whole = self.offsets_mas(REFERENCE_MJD + phases * period_days(few.sma_au, few.mtot_msun), name, rows)
@@ -75,7 +74,7 @@ class Posterior(Fitted, AbstractResult):
         margin = max(np.ptp(dates) / 3, 180)
         span = np.linspace(dates[0] - margin, dates[-1] + margin, 200)
         seen = np.array([epoch.date() for epoch in self.observed.epochs])
-        fitted = self.offsets_mas(seen, name, self._some(ORBITS_FORECAST))
+        fitted = self.offsets_mas(seen, name, self.some(ORBITS_FORECAST))
         low, middle, high = np.quantile(fitted, [0.16, 0.5, 0.84], axis=0) if len(seen) else np.zeros((3, 0, 2))
         measured = self.observed.positions(index + 1)
         return posterior_figures.Drawn(
@@ -101,16 +100,12 @@ class Posterior(Fitted, AbstractResult):
     def _all_misfits(self) -> list[Misfit]:
         if self.model is None or not (maps := self.observed.maps):
             return self.misfits
-        best, fluxes = int(self.stats["lp"].argmax()), []
-        planets = jax.tree.map(np.asarray, self._planets(best))
-        for name, planet in zip(self.orbit_names, planets, strict=True):
-            law = self.model.fluxes[name]
-            flux = np.atleast_1d(self._flat(site(name, "flux"))[best])[list(law.groups)]
-            flux = self._flat(label)[best] if (label := site(name, "epoch_flux")) in self.draws else flux
-            lit = Planet(planet.orbit, flux[: len(maps)], None, getattr(law, "phase_function", None))
-            with jax.enable_x64(True):
-                fluxes.append(lit.flux_in("", np.array([m.date() for m in maps])))
-        return [*self.misfits, map_misfit(self.observed, planets, np.array(fluxes))]
+        best = int(self.stats["lp"].argmax())
+        fluxes = [self.epoch_fluxes(name, np.array([[best]]))[0, : len(maps)] for name in self.orbit_names]
+        return [
+            *self.misfits,
+            map_misfit(self.observed, jax.tree.map(np.asarray, self._planets(best)), np.array(fluxes)),
+        ]
 
     def common_proper_motion(self, name: str | None = None) -> Figure:
         """The planet's positions and orbits, beside the path of a distant star that lay on its best position."""

@@ -24,7 +24,7 @@ from diffhci.io.maps import read_map
 from diffhci.io.system import System, read_system
 from diffhci.pipeline import fit_priors
 from diffhci.pipeline.fit import fit, read_terms
-from diffhci.pipeline.flux_models import Photometric
+from diffhci.pipeline.flux_models import FluxChoice, Photometric
 from diffhci.pipeline.inputs import numbers
 from diffhci.pipeline.observed import Observed
 from diffhci.pipeline.posterior import Posterior
@@ -106,6 +106,8 @@ def run(system: PathLike, *, seed: int = 0, out: PathLike | None = None, overwri
         with _naming_epoch(number, system):
             layout = FrameOptions(**{field.name: epoch.get(field.name) for field in dataclasses.fields(FrameOptions)})
             frames, _ = checked_frames(epoch["science"], epoch.get("reference", []), layout, epoch.get("method"))
+            if number in wanted and not (frames.instrument and epoch.get("method", "flip") == "flip"):
+                raise InputError("pixels needs the method flip.")
             if np.isnan(frames.epoch_mjd).any():
                 raise InputError("The frames have no date. Give the epoch an mjd.")
     for number, epoch in to_reduce.items():
@@ -139,6 +141,7 @@ def run(system: PathLike, *, seed: int = 0, out: PathLike | None = None, overwri
     result = Run(spec.name, reductions, found, posterior, record)
     if out is not None:
         result.save(out, overwrite=overwrite)
+        (Path(out) / "checkpoint.npz").unlink(missing_ok=True)
     return result
 
 
@@ -149,13 +152,20 @@ def _checked_priors(spec: System) -> dict[str, np.ndarray]:
     given = spec.options["priors"]
     priors = fit_priors.planet_priors(fit_priors.planet_names(None, given, observed), given, None)
     fit_priors.instrument_priors(spec.options["instruments"], observed)
+    grid = Photometric(**spec.options["evolution"]) if "evolution" in spec.options else None
+    if grid is not None and "age_myr" not in spec.host:
+        raise InputError("[evolution] needs age_myr in [star].")
+    age = {"age_myr": fit_priors.star_prior(spec.host["age_myr"], "age_myr")} if grid else {}
+    FluxChoice(spec.options.get("flux_model", "evolution" if grid else "auto"), observed, grid).check(priors, age)
     mass, parallax = (fit_priors.star_prior(spec.host[name], name) for name in ("mass_msun", "parallax_mas"))
-    sizes = np.concatenate([_draws(own.get("sma_au", dist.LogUniform(*DEFAULT_SMA_AU))) for own in priors.values()])
-    return {"sma_au": sizes, "mtot_msun": _draws(mass), "parallax_mas": _draws(parallax)}
-
-
-def _draws(prior: Any) -> np.ndarray:
-    return np.ravel(prior.sample(jax.random.key(0), (20_000,)) if isinstance(prior, dist.Distribution) else prior)
+    sizes = np.concatenate(
+        [fit_priors.prior_draws(own.get("sma_au", dist.LogUniform(*DEFAULT_SMA_AU))) for own in priors.values()]
+    )
+    return {
+        "sma_au": sizes,
+        "mtot_msun": fit_priors.prior_draws(mass),
+        "parallax_mas": fit_priors.prior_draws(parallax),
+    }
 
 
 def _is_free(spec: System) -> bool:

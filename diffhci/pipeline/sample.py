@@ -5,7 +5,6 @@ import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -25,8 +24,8 @@ from diffhci.pipeline.inputs import check_count
 from diffhci.pipeline.observed import Observed
 from diffhci.pipeline.posterior import MAX_R_HAT, Posterior
 from diffhci.pipeline.result import Record
-from diffhci.pipeline.starting import for_background, plan_and_hints, starting_tracks
-from diffhci.pipeline.verdicts import check_chains, check_noise, check_rivals
+from diffhci.pipeline.starting import claim_of, for_background, plan_and_hints, starting_tracks
+from diffhci.pipeline.verdicts import check_chains, check_noise, check_rivals, owned_sources
 from diffhci.stacking.tracks import Track
 
 ENOUGH_SAMPLES = 800
@@ -55,7 +54,7 @@ def sample(
         radec_deg: With ``proper_motion_mas_yr``, the host's, for the Bayes factor against a background star.
         bayes_factors: Whether to sample the model again with each planet absent, and as a background star.
         draws: Per chain and round. Rounds go on until the chains agree, for up to eight.
-        checkpoint: A file from which an interrupted run resumes.
+        checkpoint: A file from which an interrupted run resumes. It is kept, since the result is not saved yet.
     """
     observed = Observed.of(init_from, radec_deg, proper_motion_mas_yr)
     job = Sampling(Record("sample", seed), chains, draws, bayes_factors, checkpoint)
@@ -66,7 +65,6 @@ def sample(
         with job.record.timed("search"):
             tracks = starting_tracks(fresh, names, observed, flux_groups(observed.maps), seed)
         posterior = job.run(fresh, names, observed, tracks)
-    job.finish()
     return posterior
 
 
@@ -92,18 +90,17 @@ class Sampling:
     def _saved(self) -> SamplerCheckpoint:
         return SamplerCheckpoint(self.checkpoint)
 
-    def finish(self) -> None:
-        """Call it once the result is safe."""
-        if self.checkpoint is not None:
-            Path(self.checkpoint).unlink(missing_ok=True)
-
     def run(
         self, model: Callable[[], Any], names: Sequence[str], observed: Observed, tracks: Mapping[str, Track],
-        known: Mapping[str, Evidence] | None = None,
+        known: Mapping[str, Evidence] | None = None, tied: Sequence[str] = (),
     ) -> Posterior:  # fmt: skip
-        """Sample until the chains agree. ``known`` are the rivals' evidences that need no sampling. Needs float64."""
+        """Sample until the chains agree. It needs float64.
+
+        ``known`` are the rivals' evidences that need no sampling. The ``tied`` orbits have their tracks to themselves.
+        """
         record, each = self.record, WALKERS // self.chains
         plan, hints = plan_and_hints(names, observed, tracks)
+        plan = dataclasses.replace(plan, claims={name: (claim_of(tracks[name], observed.maps),) for name in tied})
         with record.timed("sample"):
             sampler = Sampler(Target(model, plan), record.seed)
             prior = sampler.prior_draws()
@@ -119,13 +116,17 @@ class Sampling:
         record.settings |= {"chains": self.chains, "draws": stats["lp"].shape[1]}
         check_chains(posterior, ENOUGH_SAMPLES)
         with record.timed("bayes_factors"):
+            # Without a planet, its neighbour must not step in to explain its source.
+            plan = dataclasses.replace(plan, claims=owned_sources(posterior, tracks))
             rivals = self._rivals(names, observed, plan, hints, prior) if self.bayes_factors else ()
             for label, rival, its_hints in rivals:
                 if other := (known or {}).get(label) or self._evidence(model, rival, its_hints):
                     posterior.bayes_factors[label] = evidence.over(other)
         record.diagnostics |= {
             "log_evidence": evidence._asdict(),
-            "best_score": max((t.score for t in tracks.values()), default=None),
+            "best_score": max(
+                [t.score for t in tracks.values() if not t.secure] or [t.score for t in tracks.values()], default=None
+            ),
         }
         record.diagnostics["log_bayes_factors"] = {label: f._asdict() for label, f in posterior.bayes_factors.items()}
         check_rivals(posterior)
@@ -140,7 +141,12 @@ class Sampling:
         """The state after each further ``steps``, from the checkpoint on if it holds this very run."""
         fingerprint = [np.float32(field[:256]).tobytes() for field in sampler.prior] + [str(steps).encode()]
         key = hashlib.sha256(b"".join(fingerprint)).hexdigest()
-        state = self._saved.get(key) or sampler.start(hints)
+        state = self._saved.get(key)
+        # Draws from the prior may all miss a planet, and so cannot show that its data have changed.
+        if state is None or not np.allclose(
+            sampler.target.density(state.population.points), state.population[1:], rtol=1e-9
+        ):
+            state = sampler.start(hints)
         for _ in track(itertools.takewhile(lambda _: state.settling > 0, itertools.count()), "Tempering"):
             self._saved.put(key, state := sampler.warm_up(state))
         for goal in itertools.count(steps * max(-(-len(state.walk.lp) // steps), 1), steps):

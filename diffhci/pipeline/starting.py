@@ -11,7 +11,7 @@ from scipy import stats
 from diffhci.core.errors import InputError
 from diffhci.core.likelihood_map import LikelihoodMap
 from diffhci.inference.sampler import Sampler
-from diffhci.inference.sites import ELEMENTS, Plan, site
+from diffhci.inference.sites import ELEMENTS, Claim, Plan, site
 from diffhci.inference.starts import Hints, strong_periods
 from diffhci.inference.target import Target
 from diffhci.orbits.orbit import REFERENCE_MJD
@@ -26,6 +26,7 @@ from diffhci.stacking.stack import Stack
 from diffhci.stacking.tracks import Track, subtract_source
 
 _IMAGED_SCORE = 5.0
+_CLAIM_FWHM = 1.5
 
 
 def search_space(maps: Sequence[LikelihoodMap], draws: Mapping[str, np.ndarray]) -> OrbitSpace:
@@ -63,6 +64,12 @@ def starting_tracks(
     return tracks
 
 
+def claim_of(track: Track, maps: Sequence[LikelihoodMap]) -> Claim:
+    light = np.nan_to_num(track.snr).clip(min=0) ** 2
+    dates_mjd, reach_mas = np.array([(m.date(), _CLAIM_FWHM * m.fwhm_mas) for m in maps]).T
+    return Claim(dates_mjd, track.offsets_mas, light / light.sum(), reach_mas)
+
+
 def plan_and_hints(names: Sequence[str], observed: Observed, tracks: Mapping[str, Track]) -> tuple[Plan, Hints]:
     """Each orbit is anchored on the date by which half of what fixes it had been seen."""
     anchors_mjd, imaged, places_mas = {}, {}, {}
@@ -98,6 +105,6 @@ def for_background(
         dates, offsets_mas = np.array([m.date() for m in observed.maps]), hints.tracks[name].offsets_mas
     places_mas = offsets_mas - np.asarray(drift(dates) - drift(plan.anchors_mjd[name]))
     return (
-        Plan(plan.anchors_mjd, {**plan.imaged, name: np.array(True)}, name, drift),
+        dataclasses.replace(plan, imaged={**plan.imaged, name: np.array(True)}, rival=name, drift=drift),
         dataclasses.replace(hints, places_mas={**hints.places_mas, name: places_mas}),
     )

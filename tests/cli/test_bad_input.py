@@ -79,6 +79,8 @@ FAULTS = {
     f"fit a.fits --evolution curve.csv {STAR}": "needs the star's age_myr",
     f"fit a.fits --flux-model reflective {STAR}": "Did you mean 'reflected'",
     f"fit a.fits --checkpoint b.fits {STAR}": "not a whole checkpoint",
+    "run magnitudes.toml": "If they are magnitudes",
+    "run model.toml": "Did you mean 'per-band'",
     "run camera.toml": "Did you mean 'positions'",
     "run nested.toml": "Move it to the top of the file",
     f"fit a.fits --limits curve.csv {STAR}": "threshold_sigma",
@@ -117,10 +119,14 @@ def folder(tmp_path_factory):
         "empty.txt": "",
         "a.ecsv": "# %ECSV 1.0\n# ---\n"
         "# datatype: [{name: sep_mas, datatype: float64}, {name: contrast, datatype: float64}]"
-        "\n# meta: {threshold_sigma: 5, completeness: 0.5, epoch_mjd: 58000, band: K}\nsep_mas contrast\n100 2\n200 1",
+        "\n# meta: {threshold_sigma: 5, completeness: 0.5, epoch_mjd: 58000, band: K}"
+        "\nsep_mas contrast\n100 0.2\n200 0.1",
         "positions.csv": POSITIONS,
         "jd.csv": POSITIONS.replace("57000", "2457000"),
         "camera.toml": f'astrometry = "positions.csv"\n{SYSTEM}[instrument.position]\nnorth_deg = [0, 0.1]',
+        "magnitudes.csv": "sep_mas,contrast\n100,9.5\n200,12",
+        "magnitudes.toml": SYSTEM + '[[epoch]]\nlimits = "magnitudes.csv"\nthreshold_sigma = 5\ncompleteness = 0.5',
+        "model.toml": SYSTEM + EPOCH.format("angles.txt") + '[fit]\nflux_model = "perband"',
         "nested.toml": SYSTEM + 'astrometry = "positions.csv"',
         "range.toml": SYSTEM + '[[epoch]]\nmap = "a.fits"\n[planet.b]\nsma_au = [20, 300]',
         "list.toml": SYSTEM + '[[epoch]]\nmap = ["a.fits"]',

@@ -56,7 +56,18 @@ def test_an_interrupted_run_resumes_to_the_same_draws(unbroken, tmp_path, monkey
     resumed = dh.sample(three_modes, draws=2000, checkpoint=tmp_path / "run.npz")
     assert lengths[3] == lengths[2] > 0
     np.testing.assert_array_equal(resumed.draws["x"], unbroken.draws["x"])
-    assert not list(tmp_path.iterdir())
+
+
+def test_a_checkpoint_of_other_data_is_not_used(tmp_path, monkeypatch):
+    """The peak is too narrow for the draws from the prior to tell the two apart."""
+
+    def model(height):
+        x = numpyro.sample("x", dist.Normal(0, 10))
+        numpyro.factor("data", height * jnp.maximum(1 - (x - 25) ** 2, 0) - (x - 25) ** 2 / 50)
+
+    monkeypatch.setattr(checkpoint, "EVERY_S", 0)
+    runs = [dh.sample(lambda h=h: model(h), draws=500, checkpoint=tmp_path / "run.npz") for h in (20.0, 80.0)]
+    assert [run.draws["x"].std() for run in runs] == pytest.approx([40**-0.5, 160**-0.5], rel=0.1)
 
 
 def test_bad_chains_are_named_in_the_headline_and_the_warnings(unbroken):
