@@ -7,6 +7,7 @@ import importlib
 from typing import Any
 
 _HOMES = {
+    "Disc": "scene.disc",
     "FixedSource": "orbits.planet",
     "Frames": "core.frames",
     "InputError": "core.errors",

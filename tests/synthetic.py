@@ -55,3 +55,36 @@ def noise_map(rng, mjd, planets=(), *, half=40, sigma=1.0, noise=1.0, unit="Jy",
     sigmas = np.where((radius > 6) & (radius <= half) | (not masked), sigma, np.nan)
     grid = SkyGrid(shape, (half, half), SCALE_MAS)
     return LikelihoodMap(snr * sigmas, sigmas, grid, FWHM_PX * SCALE_MAS, mjd, band, unit, name=f"map {mjd:g}")
+
+
+def spectral_cube(rng, psfs, wavelengths_um, angles_deg, planets=(), size=81):
+    """``[channel, frame, y, x]``, with noise of one. Planets are (sep_px, pa_deg, fluxes).
+
+    Speckles are copies of each channel's PSF, at places that scale with the wavelength. Their brightness has a
+    still part and one that drifts in time, and both change a little with wavelength.
+    """
+    count, half, wide = 500, psfs.shape[1] // 2, size + psfs.shape[1]
+    radii, turns = rng.uniform(0, 0.75 * size, count), rng.uniform(0, 2 * np.pi, count)
+    drift = np.cumsum(rng.normal(size=(2, len(angles_deg), count)), axis=1) / np.sqrt(len(angles_deg))
+    still, halo = rng.exponential(size=(2, 1, count)), 300 / (1 + (radii / 12) ** 2) / psfs.max()
+    waves = -2j * np.pi * np.fft.fftfreq(wide)
+    cube = np.zeros((len(psfs), len(angles_deg), size, size))
+    for k, (psf, stretch) in enumerate(zip(psfs, wavelengths_um / wavelengths_um.max(), strict=True)):
+        amounts = halo * np.tensordot([1, 0.5 * (1 - stretch)], still + 0.4 * drift, 1)
+        for t, angle in enumerate(angles_deg):
+            on_sky = np.reshape([(s, np.radians(pa - angle) + np.pi / 2, f[k]) for s, pa, f in planets], (-1, 3)).T
+            r, turn, flux = np.hstack([[stretch * radii, turns, amounts[t]], on_sky])
+            x, y = size // 2 - half + r * np.cos(turn), size // 2 - half + r * np.sin(turn)
+            near = (np.minimum(x, y) > -2 * half) & (np.maximum(x, y) < size)
+            shifts = np.exp(np.outer(waves, y[near])) * flux[near] @ np.exp(np.outer(x[near], waves))
+            cube[k, t] = np.fft.ifft2(shifts * np.fft.fft2(psf, (wide, wide))).real[:size, :size]
+    return np.float32(cube + rng.normal(size=cube.shape))
+
+
+def methane(wavelengths_um):
+    """Like a T dwarf in Y and J: two peaks, with next to nothing between them."""
+    return (
+        0.05
+        + 0.6 * np.exp(-(((wavelengths_um - 1.07) / 0.035) ** 2))
+        + np.exp(-(((wavelengths_um - 1.27) / 0.04) ** 2))
+    )

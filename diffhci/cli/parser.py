@@ -54,13 +54,18 @@ _FILES: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "FILE"}
 def _reduce_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("science", nargs="+", metavar="SCIENCE", help="FITS files of the target")
     parser.add_argument("--reference", **_FILES, help="FITS files of other stars")
-    parser.add_argument("--method", metavar="NAME", help="flip (the default for JWST), flip-paper, klip or residual")
+    parser.add_argument(
+        "--method",
+        metavar="NAME",
+        help="flip (the default for JWST), flip-paper or residual; for sequences, klip, fmmf, median, loci, "
+        "andromeda, nmf, trap, 4s, paco or paco-full",
+    )
     parser.add_argument("--calibration", metavar="DIR", help="a result of calibrate, in place of references")
     parser.add_argument("--star-flux", type=float, metavar="F", help="in the unit of flux; gives contrasts")
     parser.add_argument(
         "--mag", dest="mags", nargs=2, action=_Magnitude, metavar=("BAND", "MAG"), help="with --teff-k, gives contrasts"
     )
-    parser.add_argument("--rank", type=int, metavar="N", help="KLIP modes (default: chosen on injected planets)")
+    parser.add_argument("--rank", type=int, metavar="N", help="modes (default: chosen on injected planets)")
     parser.add_argument("--recipe", metavar="FILE", help="the schedule of flip-paper, as TOML")
     lacking = _frame_options(parser)
     lacking.add_argument(
@@ -73,6 +78,30 @@ def _reduce_options(parser: argparse.ArgumentParser) -> None:
     lacking.add_argument("--fwhm-mas", type=float, metavar="X", help="width of a Gaussian, where there is no PSF")
     lacking.add_argument("--pixel-scale-mas", type=float, metavar="X")
     lacking.add_argument("--mjd", type=float, metavar="D", help="date of the observation")
+    _sequence_options(parser)
+
+
+def _sequence_options(parser: argparse.ArgumentParser) -> None:
+    listed: dict[str, Any] = {"type": _number_or_path, "nargs": "+", "metavar": "X"}
+    number: dict[str, Any] = {"type": float, "metavar": "X"}
+    group = parser.add_argument_group("for sequences with a measured PSF")
+    group.add_argument("--wavelengths", **listed, help="of a spectral cube's channels, in microns; or a file of them")
+    group.add_argument("--template", **listed, help="the planet's relative flux in each channel; or a file of them")
+    group.add_argument("--transmission", metavar="FILE", help="of the mask: a table of sep_mas and transmission")
+    group.add_argument("--centre", action="store_true", help="find the star in each frame, by the halo's symmetry")
+    group.add_argument("--spots-mas", **number, help="find it by four satellite spots this far out")
+    group.add_argument("--star-error-mas", **number, help="error of the star's position")
+    group.add_argument("--scale-error", **number, help="error of the pixel scale, as a fraction")
+    group.add_argument(
+        "--anamorphism", type=float, nargs=2, metavar=("X", "Y"), help="stretches that square the pixels"
+    )
+    group.add_argument("--north-deg", type=float, nargs="+", metavar=("X", "ERR"), help="added to every angle")
+    group.add_argument("--reject-sigma", **number, help="leave out frames this unlike the median one")
+    group.add_argument("--bin-frames", type=int, metavar="N", help="average up to this many neighbouring frames")
+    group.add_argument("--high-pass-mas", **number, help="subtract a Gaussian blur of this FWHM from the frames")
+    group.add_argument("--diversity", metavar="NAMES", help="adi, sdi, rdi, or several, as in adi+sdi (default: all)")
+    group.add_argument("--protection-fwhm", **number, help="least move of a planet to a reference (default: chosen)")
+    group.add_argument("--annulus-fwhm", **number, help="width of the zones")
 
 
 def _frame_options(parser: argparse.ArgumentParser) -> Any:

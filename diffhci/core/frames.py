@@ -64,10 +64,12 @@ class Frames(eqx.Module):
     ) -> Self:
         """Mark pixels bad where ``data`` or ``sigma`` is unusable, and spread single values over the frames."""
         data, sigma = np.asarray(data, np.float32), np.asarray(sigma, np.float32)
-        good = np.isfinite(data) & np.isfinite(sigma) & (sigma > 0)
+        good = np.isfinite(data) & (np.isfinite(sigma) & (sigma > 0))
+        if not sigma.ndim and all(np.array_equal(own, good[0]) for own in good):
+            good = good[0].copy()  # a long sequence then needs no second cube
         return cls(
-            data=np.where(good, data, np.float32(0)),
-            sigma=np.where(good, sigma, np.float32(np.inf)),
+            data=data if good.all() else np.where(good, data, np.float32(0)),
+            sigma=np.broadcast_to(np.where(good, sigma, np.float32(np.inf)), data.shape),
             angle_deg=np.zeros(len(data)) + angle_deg,
             star_xy=np.zeros((len(data), 2)) + star_xy,
             epoch_mjd=np.zeros(len(data)) + epoch_mjd,
@@ -77,6 +79,8 @@ class Frames(eqx.Module):
 
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:
+        if len(parts) == 1:
+            return parts[0]
         for part in parts[1:]:
             parts[0].check_matches(part)
         joined = {name: np.concatenate([getattr(part, name) for part in parts]) for name in _PER_FRAME}
@@ -88,7 +92,7 @@ class Frames(eqx.Module):
 
     def __getitem__(self, index: Any) -> Self:
         """Some of the frames, still as a stack."""
-        chosen = np.atleast_1d(np.arange(len(self))[index])
+        chosen = index if isinstance(index, slice) else np.atleast_1d(np.arange(len(self))[index])
         return self.replace(**{name: getattr(self, name)[chosen] for name in _PER_FRAME})
 
     def replace(self, **changes: Any) -> Self:

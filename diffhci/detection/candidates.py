@@ -9,16 +9,11 @@ from diffhci.core.likelihood_map import LikelihoodMap
 from diffhci.core.sky import offset_from_polar, polar_from_offset
 from diffhci.core.tails import significance
 from diffhci.detection.false_alarm import FieldTrials
-from diffhci.detection.matched_filter import MatchedFilter
 from diffhci.detection.sources import Sources, peak_offset
-from diffhci.scene.template_errors import template_errors
-
-TEMPLATE_ERROR = 0.1
-"""The share of a source's side lobes that may be left when its modelled image is subtracted."""
+from diffhci.detection.tuned import AbstractTuned
 
 _LISTED_BELOW = 0.5
 _MAX_FAINT = 10
-_NEIGHBOUR_FWHM = 3.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,40 +36,25 @@ class Candidate:
 
 
 def list_candidates(
-    empty: LikelihoodMap, bright: Sources, doubt: np.ndarray, matched: MatchedFilter, trials: FieldTrials
+    empty: LikelihoodMap, bright: Sources, doubt: np.ndarray, tuned: AbstractTuned, trials: FieldTrials
 ) -> list[Candidate]:
     """The fitted sources, then the peaks of the map without them, each subtracted in turn; best first.
 
     Peaks are listed while noise is less likely than not to match them, but the best always is.
     ``doubt`` is the S/N that imperfect templates of the fitted sources could have left.
     """
-    found = [_describe(empty, source[1:], source[0], bright, matched, trials) for source in bright]
+    found = [_describe(empty, source[1:], source[0], bright, tuned, trials) for source in bright]
     for _ in range(_MAX_FAINT):
         discounted = empty.significance / np.hypot(1, doubt)
         index = int(np.nanargmax(discounted))
         if found and trials.false_alarm_prob(discounted.flat[index]) > _LISTED_BELOW:
             break
-        offset_mas = peak_offset(empty.snr, matched.field, index)
+        offset_mas = peak_offset(empty.snr, tuned.field, index)
         flux = float(empty.flux_at(offset_mas))
-        found.append(_describe(empty, offset_mas, flux, bright, matched, trials))
+        found.append(_describe(empty, offset_mas, flux, bright, tuned, trials))
         empty = empty.without(offset_mas, flux)
     best, *others = sorted(found, key=lambda candidate: (candidate.false_alarm_prob, -candidate.snr))
     return [best, *(candidate for candidate in others if candidate.false_alarm_prob < _LISTED_BELOW)]
-
-
-def source_covariances(
-    likelihood: LikelihoodMap, offset_mas: np.ndarray, flux: float, bright: Sources, matched: MatchedFilter
-) -> tuple[np.ndarray, np.ndarray]:
-    """Of a source's flux, east and north: that due to noise, with its bright neighbours free, and to its template."""
-    field = matched.field
-    errors = template_errors(field.response, field.frames, offset_mas, field.pointing_mas)
-    apart_fwhm = np.linalg.norm(bright[:, 1:] - offset_mas, axis=-1) / likelihood.fwhm_mas
-    neighbours_mas = bright[(apart_fwhm > 0.3) & (apart_fwhm < _NEIGHBOUR_FWHM), 1:]
-    gram, projected = matched.normal_equations(np.vstack([offset_mas, neighbours_mas]), *errors)
-    inverse, per_flux = np.linalg.inv(gram), np.array([1, 1 / flux, 1 / flux])
-    shifts, inverse = flux * per_flux * (projected @ inverse[:, :3]), inverse[:3, :3]
-    # The templates give the shape of the noise's covariance, and the map gives its size.
-    return np.outer(per_flux, per_flux) * inverse * gram[0, 0] * likelihood.sigma_at(offset_mas) ** 2, shifts.T @ shifts
 
 
 def _describe(
@@ -82,14 +62,14 @@ def _describe(
     offset_mas: np.ndarray,
     flux: float,
     bright: Sources,
-    matched: MatchedFilter,
+    tuned: AbstractTuned,
     trials: FieldTrials,
 ) -> Candidate:
     sigma, dof = likelihood.sigma_at(offset_mas), likelihood.at(likelihood.degrees_of_freedom, offset_mas)
     sep_mas, pa_deg = polar_from_offset(offset_mas)
     to_polar = np.eye(3)
     to_polar[1:, 1:] = offset_from_polar(1.0, pa_deg + np.array([0, 90]))
-    covariance = to_polar @ np.add(*source_covariances(likelihood, offset_mas, flux, bright, matched)) @ to_polar.T
+    covariance = to_polar @ np.add(*tuned.covariances(likelihood, offset_mas, flux, bright)) @ to_polar.T
     tie = likelihood.alignment
     radial = math.sqrt(covariance[1, 1] + tie.star_mas**2 + (tie.scale * sep_mas) ** 2)
     tangential = math.sqrt(covariance[2, 2] + tie.star_mas**2 + (math.radians(tie.north_deg) * sep_mas) ** 2)

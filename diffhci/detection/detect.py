@@ -15,12 +15,11 @@ from diffhci.detection.candidates import Candidate, list_candidates
 from diffhci.detection.extended import confusion
 from diffhci.detection.false_alarm import FieldTrials
 from diffhci.detection.field import Field
-from diffhci.detection.matched_filter import MatchedFilter
 from diffhci.detection.rescale import Rescaling, rescale
-from diffhci.detection.sources import Sources, without_sources
+from diffhci.detection.sources import Sources
 from diffhci.detection.tuned import AbstractTuned
 
-_MIN_THROUGHPUT = 0.02
+MIN_THROUGHPUT = 0.02
 _STAMP_FWHM = 12
 
 
@@ -29,7 +28,7 @@ class Detection:
     """One epoch's result.
 
     Attributes:
-        residual_image: The weighted mean of the residual frames on the map's grid, sources included.
+        residual_image: On the map's grid, with the sources, if the method makes one.
         sources: Those that were fitted in the frames and left out of the noise.
         unseen_sources: Others that were fitted, at places that the map leaves out.
         extended: Where there is light that is no point source. It counts as noise.
@@ -38,7 +37,7 @@ class Detection:
     map: LikelihoodMap
     candidates: list[Candidate]
     trials: FieldTrials
-    residual_image: np.ndarray
+    residual_image: np.ndarray | None
     throughput: np.ndarray
     rescaling: Rescaling
     tuned: AbstractTuned
@@ -48,33 +47,30 @@ class Detection:
     converged: bool
 
 
-def detect(tune: Callable[[Sources], AbstractTuned], field: Field, **labels: Any) -> Detection:
+def detect(tune: Callable[[Sources], AbstractTuned], field: Field, known: Sources, **labels: Any) -> Detection:
     """Tune the method, fit the bright sources, and calibrate the map on what is left.
 
     The sources then return to the map at their fitted places and fluxes, so it is unbiased for them
-    however the method treats bright planets. ``labels`` are fields of :class:`LikelihoodMap`.
+    however the method treats bright planets. ``known`` are sources to start from, and ``labels`` are
+    fields of :class:`LikelihoodMap`.
     """
     frames, grid, fwhm_mas = field.frames, field.grid, field.response.fwhm_mas
     if not field.seen.any():
         raise InputError("No position round the star has enough good pixels to search.")
-    tuned = tune(np.zeros((0, 3)))
-    sources, extended, converged = tuned.fit(np.zeros((0, 3)))
-    if len(sources):
+    tuned = tune(known)
+    sources, extended, converged = tuned.fit(known)
+    if len(sources) > len(known):
         tuned = tune(sources)
         sources, extended, converged = tuned.fit(sources)
-    data, matched = without_sources(field, sources), tuned.matched
-    throughput = tuned.throughput(data)
+    throughput = tuned.throughput(sources)
 
-    snr = np.where(field.seen & (throughput * matched.kept > _MIN_THROUGHPUT), matched.snr(tuned.residual), np.nan)
+    snr = np.where(field.seen & (throughput * tuned.kept > MIN_THROUGHPUT), tuned.snr, np.nan)
     if np.count_nonzero(np.isfinite(snr)) * grid.pixel_scale_mas**2 < 20 * fwhm_mas**2:
-        raise InputError(
-            f"Planets are subtracted with the star almost everywhere: the frames turn by only "
-            f"{np.ptp(np.unwrap(frames.angle_deg, period=360)):.2g} degrees. Are the angles in degrees?"
-        )
-    sources_snr = sources[:, 0] * tuned.at(np.sqrt(matched.a) * throughput / tuned.scatter(snr), sources[:, 1:])
+        raise InputError(field.too_still())
+    sources_snr = sources[:, 0] * tuned.at(np.sqrt(tuned.a) * throughput / tuned.scatter(snr), sources[:, 1:])
     noise = rescale(snr, grid, fwhm_mas, sources[:, 1:], sources_snr, 0 if extended.any() else tuned.model_dof)
     noise = dataclasses.replace(noise, factor=np.maximum(noise.factor, confusion(snr, extended, field)))
-    sigma = np.where(np.isfinite(snr), noise.factor / (np.sqrt(matched.a) * throughput), np.nan)
+    sigma = np.where(np.isfinite(snr), noise.factor / (np.sqrt(tuned.a) * throughput), np.nan)
     empty = LikelihoodMap(
         flux=snr / noise.factor * sigma,
         sigma=sigma,
@@ -96,10 +92,10 @@ def detect(tune: Callable[[Sources], AbstractTuned], field: Field, **labels: Any
         full = full.without(offset_mas, empty.flux_at(offset_mas) - flux)
     return Detection(
         map=full,
-        candidates=list_candidates(empty, sources, doubt, matched, trials),
+        candidates=list_candidates(empty, sources, doubt, tuned, trials),
         trials=trials,
-        residual_image=_mean_on_sky(matched, tuned.cleaned() + frames.data - data),
-        throughput=np.where(empty.seen, throughput * matched.kept, np.nan),
+        residual_image=tuned.image(np.vstack([sources, unseen_sources])),
+        throughput=np.where(empty.seen, throughput * tuned.kept, np.nan),
         rescaling=noise,
         tuned=tuned,
         sources=sources,
@@ -111,7 +107,7 @@ def detect(tune: Callable[[Sources], AbstractTuned], field: Field, **labels: Any
 
 def _point_response(tuned: AbstractTuned, empty: LikelihoodMap, sources_mas: np.ndarray) -> PointResponse:
     """Stamps at each fitted source, and at three places each on three rings."""
-    field, grid = tuned.matched.field, empty.grid
+    field, grid = tuned.field, empty.grid
     sep_mas = np.geomspace(field.response.inner_mas + empty.fwhm_mas, 0.7 * field.outer_mas, 3)
     spread = offset_from_polar(np.repeat(sep_mas, 3), np.arange(9) * 120 + np.repeat([0, 60, 0], 3))
     anchors_mas = np.vstack([sources_mas, spread[np.isfinite(empty.sigma_at(spread))]])
@@ -119,13 +115,3 @@ def _point_response(tuned: AbstractTuned, empty: LikelihoodMap, sources_mas: np.
     stamp_mas = SkyGrid.centred(half * grid.pixel_scale_mas, grid.pixel_scale_mas).offsets_mas()
     stamps = [resample(tuned.pattern(anchor), grid.pixel(anchor + stamp_mas)) for anchor in anchors_mas]
     return PointResponse(anchors_mas, np.array(stamps))
-
-
-def _mean_on_sky(matched: MatchedFilter, residual: np.ndarray) -> np.ndarray:
-    field = matched.field
-    total, weight = np.zeros((2, *field.grid.shape))
-    for k, (image, weights) in enumerate(zip(residual, matched.weights, strict=True)):
-        on_sky = field.to_sky(weights, k, order=1)
-        total += on_sky * field.to_sky(np.where(weights > 0, image, 0), k)
-        weight += on_sky
-    return total / np.where(weight > 0, weight, np.nan)

@@ -31,11 +31,13 @@ class Field:
     Templates take the star to be on the mask's centre, and ``pointing_mas`` is the error of that, per axis.
     """
 
-    def __init__(self, frames: Frames, response: AbstractResponse, *, high_pass: bool = True) -> None:
+    def __init__(
+        self, frames: Frames, response: AbstractResponse, *, high_pass: bool = True, margin_px: int = 0
+    ) -> None:
         self.frames, self.response, self.pointing_mas = frames, response, POINTING_ERROR_MAS
         scale_mas = min(frames.pixel_scale_mas)
         star_xy = frames.star_xy.mean(axis=0)
-        room_px = np.minimum(star_xy, np.array(frames.shape[::-1]) - 1 - star_xy).min()
+        room_px = np.minimum(star_xy, np.array(frames.shape[::-1]) - 1 - star_xy).min() - margin_px
         self.outer_mas = room_px * scale_mas - response.fwhm_mas
         if self.outer_mas < response.inner_mas + 2 * response.fwhm_mas:
             raise InputError(
@@ -67,6 +69,18 @@ class Field:
         kernels = np.pad(bank.kernels, ((0, 0), (pad, pad), (pad, pad)))
         smooth = ndimage.gaussian_filter(kernels, self._blur_px, mode="constant", axes=(1, 2))
         return TemplateBank(kernels - smooth, bank.weights)
+
+    @property
+    def turn_deg(self) -> float:
+        """The least angle that holds those of all the frames."""
+        angles = np.sort(self.frames.angle_deg % 360)
+        return float(360 - np.diff(angles, append=angles[0] + 360).max())
+
+    def too_still(self) -> str:
+        return (
+            f"Planets are subtracted with the star almost everywhere: the frames turn by only {self.turn_deg:.2g} "
+            "degrees. Are the angles in degrees? If so, give --reference, or a smaller --protection-fwhm."
+        )
 
     def planets(self, offsets_mas: np.ndarray, fluxes: np.ndarray) -> np.ndarray:
         """Frames that hold only these sources."""

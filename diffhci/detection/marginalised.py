@@ -12,7 +12,8 @@ from diffhci.core.sky import offset_from_pixel
 from diffhci.core.spline import fill_from_nearest
 from diffhci.detection.field import Field
 from diffhci.detection.matched_filter import MatchedFilter
-from diffhci.detection.tuned import AbstractTuned
+from diffhci.detection.sources import Sources
+from diffhci.detection.tuned_frames import AbstractTunedFrames
 
 _STEP_FWHM, _STEP_GROWTH = 0.4, 0.04  # of the lattice of throughputs: at the star, and per distance from it
 _CHUNK_VALUES = 2**23
@@ -65,15 +66,15 @@ class NuisanceFilter(MatchedFilter):
         return np.exp(interpolate.RectBivariateSpline(nodes, nodes, fill_from_nearest(lattice))(axis, axis))
 
 
-class Marginalised(AbstractTuned):
+class Marginalised(AbstractTunedFrames):
     """Frames that are Gaussian about ``expected``. The fit of a source to them is linear in its flux, and unbiased."""
 
     matched: NuisanceFilter
     model_dof = 8.0  # as if its errors held to 25%; on real frames they do so to about 15%
 
     def __init__(self, field: Field, noise: StackNoise, expected: np.ndarray, data: np.ndarray) -> None:
-        self.matched, self._expected = NuisanceFilter(field, noise), expected
-        self.residual = self.subtract(data)
+        self._expected = expected
+        super().__init__(NuisanceFilter(field, noise), field.frames.good * (data - expected))
 
     def subtract(self, data: np.ndarray) -> np.ndarray:
         return self.matched.field.frames.good * (data - self._expected)
@@ -85,5 +86,5 @@ class Marginalised(AbstractTuned):
         weighted = self.matched.weigh(self.residual).reshape(count, -1)
         return np.einsum("pkl,lp->kp", np.linalg.pinv(precision, hermitian=True), weighted).reshape(self.residual.shape)
 
-    def throughput(self, data: np.ndarray) -> np.ndarray:
+    def throughput(self, sources: Sources) -> np.ndarray:
         return np.ones(self.matched.field.grid.shape)

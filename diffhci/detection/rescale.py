@@ -71,7 +71,7 @@ def rescale(
     total, weight = np.where(apart[1] > 1, apart, np.nan)
     factor = np.sqrt(np.maximum(total, 1e-30) / weight)
 
-    area_px = _correlation_area(np.where(empty, snr / factor, np.nan), fwhm_px)
+    area_px = correlation_area(np.where(empty, snr / factor, np.nan), fwhm_px)
     dof = np.maximum(weight**2 / np.maximum(squared_weights - near[2], 1) / area_px, 1)
     expected = _MODEL_MARGIN**2 * np.median(power[empty]) / stats.chi2.median(1)
     added = model_dof * np.minimum(stats.f.sf(factor**2 / expected, dof, max(model_dof, 1)) / _MODEL_DOUBTED, 1)
@@ -131,7 +131,7 @@ def _nearby_sums(power: np.ndarray, empty: np.ndarray, sep: np.ndarray, radius_p
     return sums * stride**2
 
 
-def _correlation_area(snr: np.ndarray, fwhm_px: float) -> float:
+def correlation_area(snr: np.ndarray, fwhm_px: float) -> float:
     """Pixels per independent sample of the variance: the sum of the squared autocorrelation."""
     known = np.isfinite(snr)
     reach = min(int(2.5 * fwhm_px), min(snr.shape) // 2)

@@ -3,8 +3,9 @@
 import numpy as np
 from scipy import interpolate, special, stats
 
-from diffhci.detection.candidates import Candidate, source_covariances
+from diffhci.detection.candidates import Candidate
 from diffhci.detection.detect import Detection
+from diffhci.detection.marginalised import Marginalised
 
 _NODES, _CELLS = 9, 61
 _REACH_SIGMA = 6.0
@@ -17,10 +18,12 @@ def source_draws(detection: Detection, candidate: Candidate, count: int, rng: np
     bright sources and the noise level are marginalised too. Errors of the template and of the star's position,
     north and scale, of which these pixels say nothing, are then added.
     """
-    likelihood, matched, centre_mas = detection.map, detection.tuned.matched, candidate.offset_mas
+    tuned = detection.tuned
+    assert isinstance(tuned, Marginalised)
+    likelihood, matched, centre_mas = detection.map, tuned.matched, candidate.offset_mas
     own = np.linalg.norm(detection.sources[:, 1:] - centre_mas, axis=-1) < 1e-3 * likelihood.fwhm_mas
-    residual = detection.tuned.residual + matched.field.planets(detection.sources[own, 1:], detection.sources[own, 0])
-    noise, template = source_covariances(likelihood, centre_mas, candidate.flux, detection.sources, matched)
+    residual = tuned.residual + matched.field.planets(detection.sources[own, 1:], detection.sources[own, 0])
+    noise, template = tuned.covariances(likelihood, centre_mas, candidate.flux, detection.sources)
     reach_mas = min(_REACH_SIGMA * np.sqrt(np.diag(noise)[1:].max()), likelihood.fwhm_mas)
     nodes_mas, cells_mas = (np.linspace(-reach_mas, reach_mas, n) for n in (_NODES, _CELLS))
 

@@ -21,7 +21,7 @@ from diffhci.detection.method import Method
 from diffhci.optics.response import AbstractResponse
 from diffhci.scene.scene import source_frames
 
-_GOLDEN_ANGLE_DEG = 137.508
+GOLDEN_ANGLE_DEG = 137.508
 _AZIMUTHS = 12
 _PROBE_SNR = 6.0  # before losses, which leaves a probe near the detection threshold
 _PROBES_PER_RUN = 12
@@ -37,7 +37,7 @@ class Probes:
         seen_mas = field.grid.separations_mas()[seen]
         inner, outer = seen_mas.min() + field.response.fwhm_mas / 3, seen_mas.max()
         sep_mas = inner * (outer / inner) ** ((steps + rng.uniform(size=steps.size)) / steps.size)
-        offsets = offset_from_polar(sep_mas, rng.uniform(0, 360) + _GOLDEN_ANGLE_DEG * steps)
+        offsets = offset_from_polar(sep_mas, rng.uniform(0, 360) + GOLDEN_ANGLE_DEG * steps)
         self._matched = matched
         self.offsets_mas = offsets[resample(seen * 1.0, field.grid.pixel(offsets), order=0) > 0]
         self.fluxes = _PROBE_SNR * self.flux_noise(residual)

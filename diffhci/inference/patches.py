@@ -101,13 +101,17 @@ class ReducedPixels:
         return dataclasses.replace(self, map=likelihood)
 
     @property
+    def _tuned(self) -> Marginalised:
+        assert isinstance(self.detection.tuned, Marginalised)
+        return self.detection.tuned
+
+    @property
     def _field(self) -> Field:
-        return self.detection.tuned.matched.field
+        return self._tuned.field
 
     def exact(self) -> Pixels:
         """Through the whole optical model at every step. The noise has the level found at the best candidate."""
-        tuned, sources = self.detection.tuned, self.detection.sources
-        assert isinstance(tuned, Marginalised)
+        tuned, sources = self._tuned, self.detection.sources
         with jax.enable_x64(False):
             residual = tuned.residual + self._field.planets(sources[:, 1:], sources[:, 0])
         (scale,), _ = self._noise_at(self.detection.candidates[0].offset_mas[None])
@@ -147,7 +151,7 @@ class ReducedPixels:
         return scales, dof
 
     def _products(self, centres_mas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        field, tuned = self._field, self.detection.tuned
+        field, tuned = self._field, self._tuned
         nodes_mas = self.map.fwhm_mas * np.stack(np.meshgrid(_NODES, _NODES, indexing="ij"), -1).reshape(-1, 1, 2)
         images = []
         for centre_mas in centres_mas:

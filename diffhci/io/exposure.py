@@ -79,12 +79,12 @@ def image_hdu(hdus: fits.HDUList, path: PathLike) -> Any:
     raise InputError(f"{path} needs one image, or an extension named SCI. Its images are: {found}.")
 
 
-def read_exposure(item: Any, label: str) -> Exposure:
-    """``label`` names an array in messages."""
+def read_exposure(item: Any, label: str, channels: int = 1) -> Exposure:
+    """``label`` names an array in messages. The channels of one time follow each other."""
     if not isinstance(item, Path):
         if not hasattr(item, "__array__"):
             raise InputError(f"Frames must be paths or arrays, not {type(item).__name__}. For an HDU, give its .data.")
-        return Exposure(label, _as_cube(np.ma.filled(np.ma.asarray(item, np.float32), np.nan), label))
+        return Exposure(label, _as_cube(np.ma.filled(np.ma.asarray(item, np.float32), np.nan), label, channels))
     with open_fits(item) as hdus:
         hdu = image_hdu(hdus, item)
         data = read_values(hdu, item, np.float32)
@@ -97,22 +97,40 @@ def read_exposure(item: Any, label: str) -> Exposure:
         header = hdu.header + hdus[0].header
     if "DQ" in extras:
         data[extras["DQ"] & _DO_NOT_USE > 0] = np.nan
-    cube = _as_cube(data, str(item))
-    return Exposure(str(item), cube, extras["ERR"].reshape(cube.shape) if "ERR" in extras else None, header)
+    cube = _as_cube(data, str(item), channels)
+    return Exposure(
+        str(item),
+        cube,
+        _by_time(extras["ERR"], str(item), channels).reshape(cube.shape) if "ERR" in extras else None,
+        header,
+    )
 
 
-def _as_cube(data: np.ndarray, name: str) -> np.ndarray:
+def _by_time(data: np.ndarray, name: str, channels: int) -> np.ndarray:
+    """The channels are the first axis, or else the second."""
+    if channels == 1:
+        return data
+    if data.ndim not in (3, 4) or channels not in data.shape[:-2]:
+        raise InputError(
+            f"{name} has shape {data.shape}, but with {channels} wavelengths (channel, frame, y, x) is expected."
+        )
+    return (data.swapaxes(0, 1) if data.ndim == 4 and len(data) == channels else data).reshape(-1, *data.shape[-2:])
+
+
+def _as_cube(data: np.ndarray, name: str, channels: int) -> np.ndarray:
+    data = _by_time(data, name, channels)
     if data.ndim < 2 or min(data.shape[-2:]) < 16 or not data.size or sum(n > 1 for n in data.shape[:-2]) > 1:
         raise InputError(
             f"{name} has shape {data.shape}, but an image (y, x) or a cube (frame, y, x) is expected, "
-            "of 16 pixels a side or more."
+            "of 16 pixels a side or more. A spectral cube needs --wavelengths."
         )
     cube = data.reshape(-1, *data.shape[-2:])
     # Other tools fill masks and margins with zeros, which must not pass for data without noise.
-    zero = cube == 0
-    if zero.any():
-        block = np.ones((1, 3, 3), bool)
-        cube = np.where(ndimage.binary_propagation(ndimage.binary_erosion(zero, block), block, zero), np.nan, cube)
-    if not np.isfinite(cube).any():
+    block, filled = np.ones((3, 3), bool), cube
+    for k in (k for k, image in enumerate(cube) if np.count_nonzero(image) <= image.size - block.size):
+        if (cores := ndimage.binary_erosion(zero := cube[k] == 0, block)).any():
+            filled = cube.copy() if filled is cube else filled
+            filled[k, ndimage.binary_propagation(cores, block, zero)] = np.nan
+    if not any(np.isfinite(image).any() for image in filled):
         raise InputError(f"{name} has no usable pixel: all are zero, NaN or flagged.")
-    return cube
+    return filled

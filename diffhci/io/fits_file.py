@@ -15,7 +15,7 @@ from astropy.wcs import WCS
 from diffhci.core.errors import InputError
 from diffhci.io.folder import PathLike
 
-MAX_VALUES = 2**28
+MAX_VALUES = 2**30
 """The largest array that is read: 1 GB in single precision."""
 
 

@@ -1,6 +1,7 @@
 """From files, arrays and options to science and reference frames."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ import numpy as np
 from diffhci.core.errors import InputError
 from diffhci.core.frames import Frames, Wavefront
 from diffhci.io import jwst
-from diffhci.io.arrays import read_angles
+from diffhci.io.arrays import read_angles, read_wavelengths
 from diffhci.io.background import Backgrounds
 from diffhci.io.dates import checked_mjd
 from diffhci.io.exposure import Exposure, expand, read_exposure
@@ -38,6 +39,11 @@ class FrameOptions:
     radius_mas: float | None = None
     opd: PathLike | None = None
     background: Any = None
+    wavelengths: Any = None
+
+    @functools.cached_property
+    def channels(self) -> int:
+        return 1 if self.wavelengths is None else len(read_wavelengths(self.wavelengths))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +82,11 @@ def read_frames(
     if subtracted and options.instrument:
         raise InputError("The residual method uses no instrument model. Give --psf or --fwhm-mas, and the pixel scale.")
     if any(isinstance(item, Frames) for item in science):
-        if any(value is not None for key, value in vars(options).items() if key not in ("opd", "background")):
+        if any(
+            getattr(options, f.name) is not None
+            for f in dataclasses.fields(options)
+            if f.name not in ("opd", "background")
+        ):
             raise InputError("Frames already carry their geometry, date and instrument. Change them with replace().")
         if sky and not any(isinstance(item, Path) for item in reference):
             raise InputError("Backgrounds are subtracted as files are read. Give them to diffhci.read.")
@@ -103,7 +113,9 @@ def read_frames(
 
     frames = Frames.concatenate(_read_science(science, setup, subtracted)).replace(wavefront=wavefront)
     references = [
-        item if isinstance(item, Frames) else _place(read_exposure(item, "The reference array"), 0.0, setup, frames)
+        item
+        if isinstance(item, Frames)
+        else _place(read_exposure(item, "The reference array", options.channels), 0.0, setup, frames)
         for item in reference
     ]
     for stack in references:
@@ -115,11 +127,11 @@ def _read_science(items: Sequence[Any], setup: _Setup, subtracted: bool) -> list
     options = setup.options
     if all(isinstance(item, Frames) for item in items):
         return list(items)
-    exposures = (read_exposure(item, "The science array") for item in items)
+    exposures = (read_exposure(item, "The science array", options.channels) for item in items)
     if options.angles is None:
         return [_place(e, _header_angle(e, subtracted), setup) for e in exposures]
     loaded, angles = list(exposures), read_angles(options.angles)
-    counts = [len(exposure.data) for exposure in loaded]
+    counts = [len(exposure.data) // options.channels for exposure in loaded]
     if angles.ndim == 0 or (options.instrument and angles.size == len(loaded)):
         angles = np.repeat(np.broadcast_to(angles, len(loaded)), counts)
     if angles.size != sum(counts):
@@ -128,7 +140,8 @@ def _read_science(items: Sequence[Any], setup: _Setup, subtracted: bool) -> list
             f"{source} has {angles.size} angles but there are {sum(counts)} science frames. "
             "If frames were rejected, drop the same rows from the angles."
         )
-    return [_place(e, part, setup) for e, part in zip(loaded, np.split(angles, np.cumsum(counts)[:-1]), strict=True)]
+    parts = np.split(angles, np.cumsum(counts)[:-1])
+    return [_place(e, np.repeat(part, options.channels), setup) for e, part in zip(loaded, parts, strict=True)]
 
 
 def _header_angle(exposure: Exposure, subtracted: bool) -> float:
@@ -172,7 +185,12 @@ def _place(exposure: Exposure, angle_deg: Any, setup: _Setup, science: Frames | 
         return jwst.prepare(
             frames, exposure, options.instrument, options.radius_mas, setup.backgrounds, locate=measured is None
         )
-    empty = np.flatnonzero(~np.any(frames.data != 0, axis=(1, 2)))
+    empty = np.flatnonzero([not image.any() for image in frames.data])
+    if empty.size and options.channels > 1:
+        time, channel = divmod(empty[0], options.channels)
+        raise InputError(
+            f"Channel {channel} of frame {time} (from 0) of {exposure.name} is empty. Remove one or the other."
+        )
     if empty.size:
         raise InputError(f"Frame {empty[0]} (from 0) of {exposure.name} is empty. Remove it, and its angle.")
     scale_mas = _pixel_scale(exposure, options) if science is None else science.pixel_scale_mas[0]

@@ -11,6 +11,7 @@ from astropy.io import fits
 from diffhci.core.errors import InputError
 from diffhci.core.likelihood_map import Alignment, LikelihoodMap, PointResponse
 from diffhci.core.sky import SkyGrid
+from diffhci.detection.channel_maps import ChannelMaps
 from diffhci.io.dates import checked_mjd
 from diffhci.io.fits_file import check_north_up, header_number, header_text, open_fits, read_values
 from diffhci.io.folder import FORMAT_VERSION, PathLike, check_format_version
@@ -62,12 +63,30 @@ def read_planes(hdus: fits.HDUList, name: str, path: PathLike, *, several: bool)
         raise InputError(f"{path} has no {name} extension (it has {found}). `diffhci reduce` makes one.")
     planes = read_values(hdus[name], path)
     if planes.ndim < 2 or sum(size > 1 for size in planes.shape[:-2]) > several:
-        expected = "one 2-D image is expected" + (" for each channel" if several else "")
+        expected = "one 2-D image is expected" + (
+            " for each channel" if several else ". Of a spectral reduction, give combined.fits"
+        )
         raise InputError(f"{path}: {name} has shape {planes.shape}, but {expected}.")
     return planes.reshape(-1, *planes.shape[-2:])
 
 
 def write_map(likelihood: LikelihoodMap, path: PathLike) -> None:
+    _map_hdus(likelihood).writeto(path)
+
+
+def write_channels(channels: ChannelMaps, band: str, path: PathLike) -> None:
+    """With a leading axis. ``FWHM`` is the widest channel's."""
+    each = [_map_hdus(likelihood) for likelihood in channels.maps]
+    hdus = each[int(channels.wavelengths_um.argmax())]
+    for name in ("FLUX", "SIGMA", "SNR", "DOF", "RESCALING"):
+        hdus[name].data = np.array([own[name].data for own in each], np.float32)
+        hdus[name].header["FILTER"] = header_text(band)
+    hdus.append(fits.ImageHDU(channels.wavelengths_um, fits.Header({"BUNIT": "um"}), "WAVELENGTH"))
+    hdus.append(fits.ImageHDU(channels.correlation, name="CORRELATION"))
+    hdus.writeto(path)
+
+
+def _map_hdus(likelihood: LikelihoodMap) -> fits.HDUList:
     header = sky_header(likelihood)
     header["FWHM"] = (likelihood.fwhm_mas, "[mas] of the PSF")
     header["STARERR"] = (likelihood.alignment.star_mas, "[mas] error of the star's position")
@@ -89,7 +108,7 @@ def write_map(likelihood: LikelihoodMap, path: PathLike) -> None:
     if likelihood.response is not None:
         hdus.append(fits.ImageHDU(likelihood.response.stamps.astype(np.float32), name="RESPONSE"))
         hdus.append(fits.ImageHDU(likelihood.response.anchors_mas, name="ANCHORS"))
-    hdus.writeto(path)
+    return hdus
 
 
 def read_map(path: PathLike) -> LikelihoodMap:

@@ -30,6 +30,8 @@ _LIMIT_KEYS = ("threshold_sigma", "completeness", "epoch_mjd", "band", "flux_uni
 _TEXT_KEYS = (
     "map",
     "limits",
+    "transmission",
+    "diversity",
     "psf",
     "recipe",
     "opd",
@@ -41,7 +43,9 @@ _TEXT_KEYS = (
     "flux_unit",
 )
 _FILE_LISTS = ("science", "reference", "background")
-_FORMS = {"angles": "one file, or numbers", "star_xy": "two numbers", "north_deg": "two numbers"}
+_FORMS = {"star_xy": "two numbers", "north_deg": "two numbers", "anamorphism": "two numbers"}
+_FILES_OR_NUMBERS = ("angles", "wavelengths", "template")
+_FORMS |= dict.fromkeys(_FILES_OR_NUMBERS, "one file, or numbers")
 _DISTRIBUTIONS = ("Beta", "HalfNormal", "LogNormal", "LogUniform", "Normal", "Uniform")
 
 
@@ -149,13 +153,13 @@ def _epoch(table: dict[str, Any], path: Path, number: int, reduce_options: Colle
     for key, value in table.items():
         if key in _TEXT_KEYS and not isinstance(value, str):
             raise InputError(f"{key} in {where} must be one name in quotes, but is {value}.")
-        named = key in (*_TEXT_KEYS, *_FILE_LISTS) or (key == "angles" and isinstance(value, str))
+        named = key in (*_TEXT_KEYS, *_FILE_LISTS) or (key in _FILES_OR_NUMBERS and isinstance(value, str))
         if not named and not (_are_numbers(value) and (key in _FORMS or not isinstance(value, list))):
             raise InputError(f"{key} in {where} must be {_FORMS.get(key, 'a number')}, but is {value}.")
     epoch = dict(table)
     for key in set(_FILE_LISTS) & set(table):
         epoch[key] = _files(table[key], path)
-    for key in {"map", "limits", "angles", "psf", "recipe", "opd"} & set(table):
+    for key in {"map", "limits", *_FILES_OR_NUMBERS, "transmission", "psf", "recipe", "opd"} & set(table):
         if isinstance(table[key], str):
             epoch[key] = existing_file(path.parent / table[key])
     if "calibration" in table:

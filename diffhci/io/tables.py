@@ -42,7 +42,10 @@ def read_table(path: PathLike, header: str | None = None) -> Table:
         first = next((k for k in named if not _is_comment(lines[k])), named[-1] if named else 0)
         lines = [lines[first].lstrip("# "), *(line for line in lines[first + 1 :] if not _is_comment(line))]
         separator = next((mark for mark in "\t;,|" if mark in lines[0]), " ")
-        lines = list(map(_with_decimal_points, lines)) if separator == ";" else lines
+        if separator == ";" and (pointed := list(map(_with_decimal_points, lines))) != lines:
+            if found := re.search(r"\d+\.\d+", "\n".join(lines[1:])):
+                raise InputError(f"{path} has decimal commas, and a point in {found[0]}. Leave out thousands' marks.")
+            lines = pointed
         options = {"format": "ascii.tab" if separator == "\t" else "ascii.csv", "delimiter": separator, "guess": False}
     try:
         table = Table.read(lines, **options)
@@ -80,6 +83,8 @@ def cell_number(cell: Any, where: str) -> float:
 
 def numeric_column(table: Table, name: str, path: PathLike, unit: units.Unit | None = None) -> np.ndarray:
     """A column as floats, NaN where blank, converted to ``unit`` if the file states another."""
+    if name not in table.colnames:
+        name = next((own for own in table.colnames if own.strip().lower() == name.lower()), name)
     if name not in table.colnames:
         raise InputError(f"{path} has no {name} column (it has {', '.join(table.colnames)}).")
     column = table[name]

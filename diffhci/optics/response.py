@@ -122,10 +122,13 @@ class MeasuredResponse(AbstractResponse):
         return jnp.linalg.multi_dot([along_y, self.coefficients, along_x.T], precision="highest")
 
     def bank(self) -> TemplateBank:
-        half = min(max(self.coefficients.shape) // 2, max(self.shape))
-        xy = pixel_positions((2 * half + 1,) * 2) - half + self.centre_xy
-        kernel = ndimage.map_coordinates(self.coefficients, [xy[..., 1], xy[..., 0]], prefilter=False)
+        kernel = self.centred(min(max(self.coefficients.shape) // 2, max(self.shape)))
         return TemplateBank(kernel[None], lambda x, y: np.ones((1, len(y), len(x))))
+
+    def centred(self, half: int) -> np.ndarray:
+        """With the source on the middle pixel, and this many more on each side."""
+        xy = pixel_positions((2 * half + 1,) * 2) - half + self.centre_xy
+        return ndimage.map_coordinates(self.coefficients, [xy[..., 1], xy[..., 0]], prefilter=False)
 
 
 @eqx.filter_jit

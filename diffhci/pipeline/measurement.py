@@ -23,12 +23,40 @@ class Astrometry:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
+class Spectrum:
+    """Draws ``[draw, channel]`` of a source's flux, in multiples of each channel's PSF."""
+
+    wavelengths_um: np.ndarray
+    draws: np.ndarray
+    unit: str
+
+    @property
+    def covariance(self) -> np.ndarray:
+        return np.cov(self.draws.T)
+
+    @property
+    def table(self) -> Table:
+        """Each row holds its row of the covariance too."""
+        columns = {
+            "wavelength_um": self.wavelengths_um,
+            "flux": self.draws.mean(axis=0),
+            "flux_err": self.draws.std(axis=0, ddof=1),
+        }
+        return result_table(columns | {"covariance": self.covariance}, flux_unit=self.unit)
+
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        with staged_file(path, overwrite=overwrite) as file:
+            write_table(self.table, file)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
 class Measurement:
     """Independent posterior draws of a source's ``flux``, and of its ``offsets_mas`` east and north."""
 
     flux: np.ndarray
     offsets_mas: np.ndarray
     map: LikelihoodMap
+    spectrum: Spectrum | None = None
 
     @property
     def astrometry(self) -> Astrometry:

@@ -1,5 +1,6 @@
 """The table of methods. Each entry turns the inputs of ``reduce`` into what detection needs."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,11 +11,12 @@ from diffhci.core.frames import Frames
 from diffhci.detection.spikes import find_spikes
 from diffhci.flip.marginal import MAX_SCIENCE_FRAMES
 from diffhci.flip.pointings import pointings
+from diffhci.pipeline import sequence_methods
 from diffhci.pipeline.flip_methods import flip, flip_paper
 from diffhci.pipeline.prepared import MethodInputs, Prepared, subtraction
 from diffhci.pipeline.result import Record
-from diffhci.speckles.klip import AngularKlip, ReferenceKlip, aligned_library
 from diffhci.speckles.none import AlreadySubtracted
+from diffhci.speckles.whole_frame import AngularKlip, ReferenceKlip, aligned_library
 
 
 def _klip(inputs: MethodInputs) -> Prepared:
@@ -38,20 +40,44 @@ def _residual(inputs: MethodInputs) -> Prepared:
 
 
 class MethodEntry(NamedTuple):
-    prepare: Callable[[MethodInputs], Prepared]
+    """``prepare`` takes frames as they are, and ``choose`` a prepared sequence with a measured PSF."""
+
+    prepare: Callable[[MethodInputs], Prepared] | None
+    choose: Callable[[sequence_methods.Settings], sequence_methods.Choose] | None
     options: tuple[str, ...] = ()
 
 
+_FRAMES_FOR_PACO = 20
+_ZONED = ("protection_fwhm", "annulus_fwhm", "diversity")
+
 METHODS = {
-    "flip": MethodEntry(flip, ("calibration",)),
-    "flip-paper": MethodEntry(flip_paper, ("calibration", "recipe")),
-    "klip": MethodEntry(_klip, ("rank",)),
-    "residual": MethodEntry(_residual),
+    "flip": MethodEntry(flip, None, ("calibration",)),
+    "flip-paper": MethodEntry(flip_paper, None, ("calibration", "recipe")),
+    "residual": MethodEntry(_residual, None),
+    "klip": MethodEntry(_klip, sequence_methods.klip, ("rank", *_ZONED)),
+    "fmmf": MethodEntry(None, sequence_methods.fmmf, ("rank", *_ZONED)),
+    "median": MethodEntry(None, sequence_methods.median, _ZONED),
+    "loci": MethodEntry(None, sequence_methods.loci, _ZONED),
+    "andromeda": MethodEntry(None, sequence_methods.andromeda, _ZONED),
+    "nmf": MethodEntry(None, sequence_methods.nmf, ("rank",)),
+    "trap": MethodEntry(None, sequence_methods.temporal, ("rank",)),
+    "4s": MethodEntry(None, sequence_methods.four_s),
+    "paco": MethodEntry(None, sequence_methods.paco),
+    "paco-full": MethodEntry(None, functools.partial(sequence_methods.paco, full=True)),
 }
 
 
-def default_method(science: Frames, record: Record, *, has_reference: bool, has_recipe: bool) -> str:
-    if not (science.instrument and has_reference):
+def default_method(science: Frames, channels: int, record: Record, *, has_reference: bool, has_recipe: bool) -> str:
+    if not science.instrument:
+        if (
+            has_reference
+            or channels > 1
+            or len(science) < sequence_methods.FEWEST_FRAMES
+            or not np.ptp(science.angle_deg)
+        ):
+            return "klip"
+        return "paco" if len(science) >= _FRAMES_FOR_PACO else "loci"
+    if not has_reference:
         return "klip"
     if not has_recipe and len(pointings(science)) > MAX_SCIENCE_FRAMES:
         record.warn(f"flip takes up to {MAX_SCIENCE_FRAMES} rolls or pointings, so the shallower flip-paper is used.")

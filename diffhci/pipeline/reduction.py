@@ -1,9 +1,12 @@
 """The result of ``reduce``."""
 
 import dataclasses
+import functools
 from pathlib import Path
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from astropy.io import fits
 from astropy.table import Table
@@ -14,23 +17,28 @@ from diffhci.core.frames import Frames
 from diffhci.core.likelihood_map import LikelihoodMap
 from diffhci.core.limits import LimitMap
 from diffhci.detection.candidates import Candidate
+from diffhci.detection.channel_maps import ChannelMaps, channel_maps
 from diffhci.detection.detect import Detection
 from diffhci.detection.false_alarm import DETECTED_BELOW
 from diffhci.detection.limits import flux_limits
 from diffhci.detection.marginalised import Marginalised
+from diffhci.detection.negative import companion_draws
+from diffhci.detection.negative_disc import DiscFit, fit_disc, snr_with
 from diffhci.detection.source_posterior import source_draws
+from diffhci.detection.tuned_sequence import TunedSequence
 from diffhci.flip.drift import Drift
 from diffhci.inference.patches import ReducedPixels
 from diffhci.io.drift import write_drift
 from diffhci.io.fits_file import is_fits
 from diffhci.io.folder import PathLike, staged_file
 from diffhci.io.limits import contrast_table, write_limit_map
-from diffhci.io.maps import sky_header, write_map
+from diffhci.io.maps import sky_header, write_channels, write_map
 from diffhci.io.tables import result_table, write_table
 from diffhci.pipeline.inputs import check_count
-from diffhci.pipeline.measurement import Measurement
+from diffhci.pipeline.measurement import Measurement, Spectrum
 from diffhci.pipeline.result import AbstractResult, Record
 from diffhci.report import epoch_figures, page, wavefront_figures
+from diffhci.scene.disc import Disc
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,15 +81,57 @@ class Reduction(AbstractResult):
         """Best first. The best peak is always listed, however likely it is to be noise."""
         return self.detection.candidates
 
+    @functools.cached_property
+    def channels(self) -> ChannelMaps | None:
+        """Of a spectral sequence, whose ``map`` is of the template's flux in the channel where that is brightest."""
+        tuned = self.detection.tuned
+        return channel_maps(self.detection, tuned) if isinstance(tuned, TunedSequence) and len(tuned.b) > 1 else None
+
     def measure(self, candidate: Candidate, *, draws: int = 4000, seed: int = 0) -> Measurement:
-        """The posterior of a candidate's position and flux, with the wavefront and the star's position marginalised."""
-        self._check_flip("measure", "use the candidate's own errors")
+        """The posterior of a candidate's position, flux and any spectrum, with the star's position marginalised."""
         if candidate not in self.candidates:
             raise InputError(f"measure takes one of this result's candidates, not {candidate!r}.")
         check_count(2, draws=draws)
+        tuned, rng = self.detection.tuned, np.random.default_rng(seed)
         with jax.enable_x64(False):
-            values = source_draws(self.detection, candidate, draws, np.random.default_rng(seed))
-        return Measurement(values[:, 0], values[:, 1:], self.map)
+            if not isinstance(tuned, TunedSequence):
+                self._check_flip("measure", "use the candidate's own errors")
+                values = source_draws(self.detection, candidate, draws, rng)
+                return Measurement(values[:, 0], values[:, 1:], self.map)
+            flux, offsets_mas, spectra, converged = companion_draws(
+                self.detection, tuned, candidate.offset_mas, candidate.flux, draws, rng
+            )
+        if not converged:
+            raise InputError(
+                f"The fit of the candidate at {candidate.sep_mas:.0f} mas did not settle. Is it a point source?"
+            )
+        spectrum = Spectrum(tuned.field.channels.wavelengths_um, spectra, self.map.unit) if len(tuned.b) > 1 else None
+        return Measurement(flux, offsets_mas, self.map, spectrum)
+
+    def forward_model(self, image: Disc | Any) -> Any:
+        """The S/N map with this light added to the frames, less the fitted sources. Give its negative to remove a disc.
+
+        ``image`` holds the flux in each pixel of ``map.grid``. JAX can differentiate the result with respect to it.
+        """
+        tuned = self._sequence("forward_model")
+        light = image.image(self.map.grid) if isinstance(image, Disc) else image
+        if np.shape(light) != self.map.grid.shape:
+            raise InputError(f"The image has shape {np.shape(light)}, but the map has {self.map.grid.shape}.")
+        with jax.enable_x64(False):
+            snr = snr_with(tuned, tuned.lit() + tuned.field.light_of(jnp.asarray(light, "f4")))
+            return snr * np.float32(np.where(self.map.seen, 1 / self.detection.rescaling.factor, 0))
+
+    def fit_disc(self, start: Disc) -> DiscFit:
+        """The ring whose removal from the frames leaves the least, from a first guess; and its gain over a point."""
+        if not (isinstance(start, Disc) and start.flux > 0 < start.radius_mas):
+            raise InputError(f"fit_disc starts from a diffhci.Disc with a positive flux and radius, not {start!r}.")
+        with jax.enable_x64(False):
+            return fit_disc(self.detection, self._sequence("fit_disc"), start)
+
+    def _sequence(self, use: str) -> TunedSequence:
+        if not isinstance(self.detection.tuned, TunedSequence):
+            raise InputError(f"{use} needs the reduction of a sequence with a measured PSF.")
+        return self.detection.tuned
 
     def pixels(self) -> ReducedPixels:
         """This epoch for a fit to its pixels, which suits bright or overlapping planets better than its map."""
@@ -127,7 +177,7 @@ class Reduction(AbstractResult):
         blocks = [
             page.picture(
                 self.plot(),
-                "The first frame as taken; then, north up, the residual and the S/N. Candidates are ringed.",
+                "The first frame as taken; then, north up, any residual and the S/N. Candidates are ringed.",
             ),
             page.table(
                 self.candidate_table(),
@@ -151,12 +201,15 @@ class Reduction(AbstractResult):
 
     def write_files(self, folder: Path) -> None:
         limits = self.limits()
-        write_map(self.map, folder / "likelihood.fits")
+        write_map(self.map, folder / ("likelihood.fits" if self.channels is None else "combined.fits"))
+        if self.channels is not None:
+            write_channels(self.channels, self.map.band, folder / "likelihood.fits")
         write_table(self.candidate_table(), folder / "candidates.ecsv")
         write_table(limits.table(), folder / "contrast.ecsv")
         write_limit_map(limits.map, folder / "limits.fits")
         if self.drift is not None:
             write_drift(self.drift, folder / "drift.fits")
-        header = sky_header(self.map)
-        header["BUNIT"] = "MJy/sr" if self.frames.instrument else ""
-        fits.writeto(folder / "residual.fits", self.detection.residual_image.astype(np.float32), header)
+        if self.detection.residual_image is not None:
+            header = sky_header(self.map)
+            header["BUNIT"] = "MJy/sr" if self.frames.instrument else ""
+            fits.writeto(folder / "residual.fits", self.detection.residual_image.astype(np.float32), header)

@@ -93,7 +93,9 @@ def run(system: PathLike, *, seed: int = 0, out: PathLike | None = None, overwri
     record.add_inputs([system, *(epoch.get(key) for epoch in spec.epochs for key in ("map", "limits"))])
     numbered = [(number, dict(epoch)) for number, epoch in enumerate(spec.epochs, 1)]
     norths = {
-        n: numbers(e.pop("north_deg"), "north_deg", [2], "[mean, sigma]") for n, e in numbered if "north_deg" in e
+        n: [*numbers(e.pop("north_deg"), "north_deg", [1, 2], "an angle, or [mean, sigma]"), 0.0][:2]
+        for n, e in numbered
+        if "north_deg" in e
     }
     limits = [read_limits(epoch.pop("limits"), **epoch) for _, epoch in numbered if "limits" in epoch]
     by_number = {number: read_map(epoch["map"]) for number, epoch in numbered if "map" in epoch}

@@ -141,12 +141,11 @@ class Sampling:
         """The state after each further ``steps``, from the checkpoint on if it holds this very run."""
         fingerprint = [np.float32(field[:256]).tobytes() for field in sampler.prior] + [str(steps).encode()]
         key = hashlib.sha256(b"".join(fingerprint)).hexdigest()
-        state = self._saved.get(key)
+        saved = self._saved.get(key)
         # Draws from the prior may all miss a planet, and so cannot show that its data have changed.
-        if state is None or not np.allclose(
-            sampler.target.density(state.population.points), state.population[1:], rtol=1e-9
-        ):
-            state = sampler.start(hints)
+        if saved and not np.allclose(sampler.target.density(saved.population.points), saved.population[1:], rtol=1e-9):
+            saved = None
+        state = saved or sampler.start(hints)
         for _ in track(itertools.takewhile(lambda _: state.settling > 0, itertools.count()), "Tempering"):
             self._saved.put(key, state := sampler.warm_up(state))
         for goal in itertools.count(steps * max(-(-len(state.walk.lp) // steps), 1), steps):

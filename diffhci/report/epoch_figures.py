@@ -11,21 +11,24 @@ from diffhci.core.limits import LimitCurve
 from diffhci.report.sky_image import SNR_STYLE, show_sky
 
 
-def images_figure(frames: Frames, residual: np.ndarray, likelihood: LikelihoodMap, marks_mas: np.ndarray) -> Figure:
+def images_figure(
+    frames: Frames, residual: np.ndarray | None, likelihood: LikelihoodMap, marks_mas: np.ndarray
+) -> Figure:
     figure = Figure(figsize=(13, 4), layout="constrained")
-    first, second, third = figure.subplots(1, 3)
+    first, *second, third = figure.subplots(1, 2 if residual is None else 3)
     unit = " (MJy/sr)" if frames.instrument else ""
-    frame = np.where(frames.good[0], frames.data[0], np.nan)
+    frame = np.where(frames.sigma[0] < np.inf, frames.data[0], np.nan)
     low, high = np.nanquantile(frame, [0.01, 0.9995])
     first.set(title=f"Frame{unit}", xlabel="x (pixel)", ylabel="y (pixel)", facecolor="0.85")
     stretch = AsinhNorm((high - low) / 30 or 1, low, high)
     figure.colorbar(first.imshow(frame, origin="lower", cmap="magma", norm=stretch), shrink=0.85, format="%.3g")
 
-    shown = np.where(likelihood.seen, residual, np.nan)
-    reach = np.nanquantile(np.abs(shown), 0.995)
-    drawn = show_sky(second, shown, likelihood.grid, cmap="RdBu_r", vmin=-reach, vmax=reach)
-    figure.colorbar(drawn, shrink=0.85, extend="both", format="%.3g")
-    second.set_title(f"Residual{unit}")
+    if residual is not None:
+        shown = np.where(likelihood.seen, residual, np.nan)
+        reach = np.nanquantile(np.abs(shown), 0.995)
+        drawn = show_sky(second[0], shown, likelihood.grid, cmap="RdBu_r", vmin=-reach, vmax=reach)
+        figure.colorbar(drawn, shrink=0.85, extend="both", format="%.3g")
+        second[0].set_title(f"Residual{unit}")
 
     figure.colorbar(show_sky(third, likelihood.snr, likelihood.grid, **SNR_STYLE), shrink=0.85, extend="both")
     third.set_title("S/N")

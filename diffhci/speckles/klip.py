@@ -1,12 +1,11 @@
-"""KLIP: projecting out the principal components of a library (Soummer et al. 2012, ApJL 755, L28).
+"""KLIP: projecting out the principal components of the references (Soummer et al. 2012, ApJL 755, L28).
 
-Pixels are first divided by the speckle noise at their separation, so that the components describe the
-whole field and not only its bright centre.
+One decomposition serves every rank. Its derivative is KLIP-FM (Pueyo 2016, ApJ 824, 117), and as the filter's
+template that gives the forward-model matched filter (Ruffio et al. 2017, ApJ 842, 14).
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +13,17 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from diffhci.core.errors import InputError
-from diffhci.core.frames import Frames
-from diffhci.core.radial import radial_scatter
+from diffhci.detection.sequence import Cube
+from diffhci.detection.statistic import AbstractSubtraction
+from diffhci.speckles.references import Choice, Protection
+from diffhci.speckles.zones import Zones
 
 _matmul = functools.partial(jnp.matmul, precision="highest")
+_RESOLVED = 2e-6  # of the largest eigenvalue, in single precision
 
 
-def _ranks(lowest: int, highest: int, chosen: int | None, limit: int) -> list[int]:
+def ranks(lowest: int, highest: int, chosen: int | None, limit: int) -> list[int]:
+    """Those to try, or the one that was asked for."""
     if chosen is None:
         return sorted({lowest, *np.geomspace(1, max(highest, 1), 8).round().astype(int).clip(max=highest).tolist()})
     if not lowest <= chosen <= limit:
@@ -28,102 +31,58 @@ def _ranks(lowest: int, highest: int, chosen: int | None, limit: int) -> list[in
     return [chosen]
 
 
+class Klip(AbstractSubtraction):
+    """Rank 0 subtracts the references' mean. ``sources[zone, zone]`` marks those that give each zone its modes."""
+
+    def __init__(
+        self, zones: Zones, protection: Protection, rank: int | None = None, *, forward_modelled: bool = False,
+        sources: np.ndarray | None = None,
+    ) -> None:  # fmt: skip
+        self._zones, self._choice, self.forward_modelled = zones, Choice.of(zones, protection), forward_modelled
+        self._sources, most = sources, int(self._choice.counts.max())
+        # A frame that is among its own references is fitted exactly by all their modes.
+        own = protection.fwhm == 0 and protection.diversity != {"rdi"}
+        highest = (most - 1) // 2 if own else most - 1
+        self.strengths = ranks(0, min(max(highest, 0), 100), rank, max(most - 1 - own, 0))
+        self.settings = {"zones": len(zones), "protection_fwhm": protection.fwhm}
+
+    def __call__(self, cube: Cube) -> Callable[..., Cube]:
+        parts = _decomposed(self._zones.grams(cube), self._choice, self._sources)
+        return lambda rank, out=None: self._zones.subtract(cube, _mixing(*parts, self._choice, rank), out)
+
+
+@jax.jit
+def _decomposed(grams: Array, choice: Choice, sources: Array | None) -> tuple[Array, ...]:
+    gram, cross = choice.normal_equations(
+        grams if sources is None else jnp.tensordot(sources, grams, 1, precision="highest")
+    )
+    return gram, cross, *jnp.linalg.eigh(jax.lax.stop_gradient(gram), symmetrize_input=False)
+
+
+@jax.jit
+def _mixing(gram: Array, cross: Array, values: Array, vectors: Array, choice: Choice, rank: Array) -> Array:
+    kept = (jnp.arange(values.shape[-1])[::-1] < rank) & (values > _RESOLVED * values[..., -1:])
+    return choice.mixing(truncated_solve(gram, cross, values, vectors, kept.astype(values.dtype)))
+
+
 @jax.custom_jvp
-def leading_projector(gram: Float[Array, "n n"], kept: Float[Array, " n"]) -> Float[Array, "n n"]:
-    """The projector on the eigenvectors marked 1 in ``kept``, which runs by increasing eigenvalue.
+def truncated_solve(
+    gram: Float[Array, "*b n n"], cross: Float[Array, "*b m n"], values: Array, vectors: Array, kept: Array
+) -> Float[Array, "*b m n"]:
+    """``cross`` times the inverse of ``gram`` on the eigenvectors marked 1 in ``kept``.
 
-    Its derivative only couples kept to dropped vectors, so equal eigenvalues within either set are harmless.
+    The derivative is that of the whole subspace, so equal eigenvalues among the kept or the dropped are harmless.
     """
-    vectors = jnp.linalg.eigh(gram)[1]
-    return _matmul(vectors * kept, vectors.T)
+    return _matmul(_matmul(cross, vectors) * (kept / jnp.where(kept > 0, values, 1))[..., None, :], vectors.mT)
 
 
-@leading_projector.defjvp
-def _projector_derivative(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    gram, kept = primals
-    values, vectors = jnp.linalg.eigh(gram)
-    gap = jnp.maximum(jnp.abs(values[:, None] - values), 1e-6 * values[-1])
-    coupling = jnp.abs(kept[:, None] - kept) / gap * _matmul(_matmul(vectors.T, tangents[0]), vectors)
-    return _matmul(vectors * kept, vectors.T), _matmul(_matmul(vectors, coupling), vectors.T)
-
-
-@jax.jit
-def _subtract_own_modes(data: Array, good: Array, noise: Array, rank: Array) -> Array:
-    mean = jnp.sum(data * good, axis=0) / jnp.maximum(good.sum(axis=0), 1)
-    rows = (good * (data - mean) / noise).reshape(len(data), -1)
-    kept = (jnp.arange(len(data))[::-1] < rank).astype(rows.dtype)
-    return good * noise * (rows - _matmul(leading_projector(_matmul(rows, rows.T), kept), rows)).reshape(data.shape)
-
-
-class AngularKlip:
-    """The sequence is its own library. Rank 0 subtracts the mean frame only."""
-
-    strength_name, smooth = "rank", True
-
-    def __init__(self, science: Frames, fwhm_mas: float, rank: int | None = None) -> None:
-        if len(science) < 2:
-            raise InputError("One frame cannot be its own reference. Give --reference, or frames at more angles.")
-        self.strengths = _ranks(0, min((len(science) - 1) // 2, 100), rank, len(science) - 2)
-        good = science.good
-        mean = science.data.sum(axis=0) / np.maximum(good.sum(axis=0), 1)
-        noise = radial_scatter(good * (science.data - mean), science.separations_mas(), 2 * fwhm_mas)
-        if not np.isfinite(noise).all():
-            raise InputError("All the frames are the same, so none can be a reference for another.")
-        self._fixed = jax.device_put((good, noise))
-
-    def __call__(self, data: Any) -> Callable[[int], Array]:
-        return functools.partial(_subtract_own_modes, data, *self._fixed)
-
-
-@jax.jit
-def _subtract_fixed_modes(data: Array, good: Array, noise: Array, modes: Array, overlaps: Array, rank: Array) -> Array:
-    """``overlaps`` are the products of the modes over each frame's good pixels."""
-    used = jnp.arange(len(modes)) <= rank
-    rows = (good * data / noise).reshape(len(data), -1)
-    inverse = jnp.linalg.inv(jnp.where(used & used[:, None], overlaps, jnp.eye(len(modes))))
-    amounts = jnp.sum(inverse * (used * _matmul(rows, modes.T))[:, None], axis=-1)
-    return good * noise * (rows - _matmul(amounts, modes)).reshape(data.shape)
-
-
-class ReferenceKlip:
-    """Other stars are the library. A uniform background is always projected out with it."""
-
-    strength_name, smooth = "rank", True
-
-    def __init__(self, science: Frames, library: np.ndarray, fwhm_mas: float, rank: int | None = None) -> None:
-        """``library`` is ``[frame, y, x]``, aligned with the science frames and finite where they are good."""
-        good = science.good
-        mean, seen = library.mean(axis=0), good.any(axis=0)
-        scale = np.sum(science.data * mean, axis=(1, 2)) / np.sum(good * mean**2, axis=(1, 2))
-        rough = good * (science.data - scale[:, None, None] * mean)
-        noise = np.nan_to_num(radial_scatter(rough, science.separations_mas(), 2 * fwhm_mas), nan=1.0)
-        flat = (seen / noise).ravel() / np.linalg.norm(seen / noise)
-        rows = (seen * library / noise).reshape(len(library), -1)
-        rows -= np.outer(rows @ flat, flat)
-        _, sizes, modes = np.linalg.svd(rows / np.linalg.norm(rows, axis=1, keepdims=True), full_matrices=False)
-        independent = int(np.sum(sizes > 1e-6 * sizes[0]))
-        self.strengths = _ranks(1, min(independent, 100), rank, independent)
-        modes = np.vstack([flat, modes[: self.strengths[-1]]])
-        lost = (modes[:, bad.ravel()] for bad in seen & ~good)
-        overlaps = np.eye(len(modes)) - np.stack([part @ part.T for part in lost])
-        self._fixed = jax.device_put((good, noise, modes, overlaps))
-
-    def __call__(self, data: Any) -> Callable[[int], Array]:
-        return functools.partial(_subtract_fixed_modes, data, *self._fixed)
-
-
-def aligned_library(science: Frames, reference: Frames) -> tuple[Frames, np.ndarray]:
-    """The references on the science frames' pixels, and those frames less any pixel that no reference saw.
-
-    The references move together, which keeps their dithers, and not at all when they share the science
-    frames' pixels to within a dither, which keeps the detector's own pattern.
-    """
-    shift = science.star_xy.mean(axis=0) - reference.star_xy.mean(axis=0)
-    if np.abs(shift).max() > 0.25:
-        reference = reference.shifted(shift)
-    good, seen = reference.good, reference.good.any(axis=0)
-    common = good.all(axis=0)
-    levels = np.sum(np.abs(reference.data) * (common if common.any() else good), axis=(1, 2), dtype=float)
-    scaled = reference.data / levels[:, None, None]
-    library = np.where(good, scaled, scaled.sum(axis=0) / np.maximum(good.sum(axis=0), 1))
-    return science.masked(~seen), library
+@truncated_solve.defjvp
+def _derivative(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    _, cross, values, vectors, kept = primals
+    inverse = kept / jnp.where(kept > 0, values, 1)
+    row, column = inverse[..., :, None], inverse[..., None, :]
+    gaps = jnp.maximum(abs(values[..., :, None] - values[..., None, :]), _RESOLVED * values[..., -1:, None] + 1e-30)
+    coupling = jnp.where((row > 0) & (column > 0), -row * column, (row + column) / gaps)
+    turned = coupling * _matmul(_matmul(vectors.mT, tangents[0]), vectors)
+    change = _matmul(_matmul(cross, vectors), turned) + _matmul(tangents[1], vectors) * column
+    return truncated_solve(*primals), _matmul(change, vectors.mT)

@@ -16,13 +16,13 @@ from tests.jwst_injection import calints
 MAIN = "import sys; from diffhci.cli.main import main; assert not main(); print(open('/proc/self/status').read())"
 
 
-def measure(label, cache, *arguments):
+def measure(label, cache, *arguments, most_gb=4):
     start = time.perf_counter()
     command = [sys.executable, "-c", MAIN, *map(str, arguments), "--overwrite"]
     status = subprocess.check_output(command, env=os.environ | {"XDG_CACHE_HOME": str(cache)}, text=True)
     peak_gb = int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1e6
     print(f"\n{label}: {time.perf_counter() - start:.0f} s, {peak_gb:.2f} GB")
-    assert peak_gb < 4
+    assert peak_gb < most_gb
     return peak_gb
 
 

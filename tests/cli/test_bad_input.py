@@ -37,11 +37,23 @@ FAULTS = {
     f"reduce cube.fits {ADI} --method residual": "one finished image",
     f"reduce cube.fits {ADI} --rank 9": "allow 0 to 3",
     f"reduce cube.fits {ADI} --mjd 2460000.5": "Julian date",
-    f"reduce cube.fits {ADI} --psf cube.fits": "one PSF image",
+    f"reduce cube.fits {ADI} --psf four.fits": "one PSF image",
     f"reduce cube.fits {ADI} --angles short.txt": "4 angles but there are 5",
     f"reduce cube.fits {ADI} --pixel-scale-mas 0.01": "arcsec",
     f"reduce cube.fits {ADI} --fwhm-mas 4": "in mas",
     f"reduce cube.fits {ADI} --fwhm-mas -4": "positive",
+    f"reduce cube.fits {ADI} --method paco --rank 2": "rank does not apply to the method paco",
+    f"reduce cube.fits {ADI} --method trap --reference other.fits": "takes no --reference",
+    f"reduce cube.fits {ADI} --diversity sdi": "needs --wavelengths",
+    f"reduce cube.fits {ADI} --diversity adl": "Did you mean 'adi'",
+    f"reduce cube.fits {ADI} --template 1 2": "needs --wavelengths",
+    f"reduce four.fits {ADI} --wavelengths 1.6 1.7 1.8": "with 3 wavelengths",
+    f"reduce four.fits {ADI} --wavelengths 1593 1667": "should be in microns",
+    f"reduce four.fits {ADI} --wavelengths 1.6 1.7 --template 1 2 3": "has 3 values, but there are 2",
+    f"reduce cube.fits {ADI} --anamorphism 1 0.6": "factors near 1",
+    f"reduce cube.fits {ADI} --transmission percent.csv": "fractions from 0 to 1",
+    "reduce jwst.fits --star-xy 49 49 --method loci": "use flip or klip",
+    "reduce jwst.fits --star-xy 49 49 --bin-frames 2": "bin_frames is for a sequence",
     "reduce cube.fits --fwhm-mas 40 --pixel-scale-mas 10": "--angles",
     "reduce cube.fits --angles angles.txt --fwhm-mas 40": "--pixel-scale-mas",
     "reduce cube.fits --angles angles.txt --pixel-scale-mas 10": "--psf",
@@ -105,6 +117,7 @@ def folder(tmp_path_factory):
     folder, rng = tmp_path_factory.mktemp("inputs"), np.random.default_rng(0)
     for name, shape in {"cube": (5, 41, 41), "even": (5, 40, 40), "four": (2, 5, 41, 41), "line": (40,)}.items():
         fits.writeto(folder / f"{name}.fits", rng.normal(size=shape))
+    fits.writeto(folder / "other.fits", rng.normal(size=(3, 41, 41)))
     (folder / "cut.fits").write_bytes((folder / "cube.fits").read_bytes()[:20_000])
     for name, mask in {"unknown": "MASKA999R", "bar": "MASKALWB", "jwst": "MASKA335R"}.items():
         header = fits.Header({"CORONMSK": mask, "FILTER": "F444W", "ROLL_REF": 0.0, "CRPIX1": 50, "CRPIX2": 50})
@@ -117,6 +130,7 @@ def folder(tmp_path_factory):
     texts = {
         "angles.txt": "0\n10\n20\n30\n40\n",
         "empty.txt": "",
+        "percent.csv": "sep_mas,transmission\n50,10\n200,100",
         "a.ecsv": "# %ECSV 1.0\n# ---\n"
         "# datatype: [{name: sep_mas, datatype: float64}, {name: contrast, datatype: float64}]"
         "\n# meta: {threshold_sigma: 5, completeness: 0.5, epoch_mjd: 58000, band: K}"

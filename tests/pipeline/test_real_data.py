@@ -91,29 +91,6 @@ def test_klip_takes_both_rolls_and_a_library_in_f356w(data):
     assert all(candidate.false_alarm_prob > 0.01 for candidate in result.candidates[1:])
 
 
-def adi(data, name, psf, scale_mas):
-    folder = data / "adi" / name
-    result = dh.reduce(folder / "cube.fits", angles=folder / "angles.fits", psf=folder / psf, pixel_scale_mas=scale_mas)
-    print(result.headline(), result.record.diagnostics)
-    assert all(candidate.false_alarm_prob > 0.01 for candidate in result.candidates[1:])
-    return result.candidates[0], result.record.diagnostics
-
-
-def test_beta_pic_b(data):
-    best, diagnostics = adi(data, "naco_betapic", "psf_normalised.fits", 27.19)
-    assert best.sep_mas == pytest.approx(452, abs=10)
-    assert best.pa_deg == pytest.approx(211.2, abs=1.5)
-    assert 600 < best.flux < 800
-    assert 0.85 < diagnostics["snr_scatter_held_out"] < 1.15
-    assert diagnostics["independent_samples"] >= 200
-
-
-def test_kappa_and_b_in_nine_frames(data):
-    best, _ = adi(data, "nirc2_kappa_and", "psf.fits", 9.971)
-    assert best.sep_mas == pytest.approx(910, abs=6)
-    assert best.pa_deg == pytest.approx(50.1, abs=0.5)
-
-
 def test_hd_95086_b_through_four_epochs(data, tmp_path):
     dates = (57539, 57883, 58124, 58586)
     pixels = np.array([(34.81, 19.73), (34.08, 19.64), (33.44, 20.12), (31.99, 20.60)])

@@ -1,0 +1,89 @@
+"""Frames read at sky positions, by cubic B-splines. They keep flux and position, and JAX can differentiate them."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from diffhci.core.frames import Frames
+
+type Placement = Float[Any, "frame 3 2"]
+"""For each frame: the pixels moved by one mas east and by one north, and the star's pixel."""
+
+_REACH = 5
+_POWERS = [(3**0.5 - 2) ** abs(k) for k in range(-_REACH, _REACH + 1)]
+_PREFILTER = [power / sum(_POWERS) for power in _POWERS]
+_MARGIN = 4
+
+
+def placement(frames: Frames) -> Placement:
+    steps = frames.pixel(np.eye(2)[:, None]) - frames.star_xy
+    return np.stack([*steps, frames.star_xy], axis=1).astype(np.float32)
+
+
+def placed(placement: Float[Any, "3 2"], offsets_mas: Float[Any, "point 2"]) -> tuple[Any, Any]:
+    """x and y in one frame."""
+    x, y = (offsets_mas[:, 0] * placement[0, k] + offsets_mas[:, 1] * placement[1, k] + placement[2, k] for k in (0, 1))
+    return x, y
+
+
+def coefficients(image: Float[Array, "y x"]) -> Array:
+    """Of the spline through an image that is zero beyond its edges, with a margin."""
+    rows, columns = (size + 2 * _MARGIN for size in image.shape)
+    wide = jnp.pad(image, _MARGIN + _REACH)
+    along_y = jax.lax.optimization_barrier(sum(tap * wide[k : k + rows] for k, tap in enumerate(_PREFILTER)))
+    return jax.lax.optimization_barrier(sum(tap * along_y[:, k : k + columns] for k, tap in enumerate(_PREFILTER)))
+
+
+def spline_at(coefficients: Float[Array, "y x"], x: Array, y: Array) -> Array:
+    """From :func:`coefficients`. It is zero well outside the image."""
+    rows, columns = coefficients.shape
+    inside = (x > 1 - _MARGIN) & (x < columns - 2 - _MARGIN) & (y > 1 - _MARGIN) & (y < rows - 2 - _MARGIN)
+    left, bottom = jnp.floor(x), jnp.floor(y)
+    corner = jnp.where(inside, (bottom.astype(int) + _MARGIN - 1) * columns + left.astype(int) + _MARGIN - 1, 0)
+    flat, along_x, along_y = coefficients.ravel(), _taps(x - left), _taps(y - bottom)
+
+    def row(j: int) -> Any:
+        values = (
+            flat.at[corner + j * columns + i].get(mode="promise_in_bounds", wrap_negative_indices=False)
+            for i in range(4)
+        )
+        return sum(tap * value for tap, value in zip(along_x, values, strict=True))
+
+    return inside * sum(tap * row(j) for j, tap in enumerate(along_y))
+
+
+def _taps(fraction: Array) -> list[Array]:
+    rest = 1 - fraction
+    return [rest**3 / 6, 2 / 3 - fraction**2 * (1 - fraction / 2), 2 / 3 - rest**2 * (1 - rest / 2), fraction**3 / 6]
+
+
+@jax.jit
+def derotated(cube: Float[Any, "frame y x"], placements: Placement, offsets_mas: Any) -> Float[Array, "frame point"]:
+    return jax.lax.map(lambda pair: spline_at(coefficients(pair[0]), *placed(pair[1], offsets_mas)), (cube, placements))
+
+
+@jax.jit
+def summed(cube: Float[Any, "frame y x"], placements: Placement, offsets_mas: Any) -> Float[Array, " point"]:
+    """The sum of :func:`derotated` over the frames, which is never held whole."""
+
+    def add(total: Array, pair: tuple[Array, Array]) -> tuple[Array, None]:
+        return total + spline_at(coefficients(pair[0]), *placed(pair[1], offsets_mas)), None
+
+    return jax.lax.scan(add, jnp.zeros(len(offsets_mas), cube.dtype), (cube, placements))[0]
+
+
+@jax.jit(static_argnames="shape")
+def on_frames(sky: Float[Any, "y x"], scale_mas: float, placements: Placement, shape: tuple[int, int]) -> Array:
+    """A north-up image with the star in its middle, as each frame sees it."""
+    spline, (middle_y, middle_x) = coefficients(sky), (np.array(sky.shape) // 2).tolist()
+    rows, columns = jnp.indices(shape, sky.dtype).reshape(2, -1)
+
+    def one(placement: Array) -> Array:
+        (a, b), (c, d), (star_x, star_y) = placement
+        x, y, size = columns - star_x, rows - star_y, (a * d - b * c) * scale_mas
+        return spline_at(spline, middle_x - (d * x - c * y) / size, middle_y + (a * y - b * x) / size).reshape(shape)
+
+    return jax.lax.map(one, placements)

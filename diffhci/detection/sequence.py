@@ -1,0 +1,251 @@
+"""A prepared sequence with a measured PSF: its frames, a source's light in them, and their sums on the sky.
+
+Cubes are NumPy arrays, which are worked through in chunks, or JAX's tracers, which differentiate the same steps.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+from scipy import fft
+
+from diffhci.core import derotation
+from diffhci.core.errors import InputError
+from diffhci.core.frames import Frames
+from diffhci.core.progress import track
+from diffhci.core.radial import radial_scatter
+from diffhci.detection.field import Field
+from diffhci.optics.bank import MIN_TRANSMISSION
+from diffhci.optics.response import AbstractResponse
+
+CHUNK_VALUES = 2**23
+_SAMPLED_VALUES, _SAMPLED_FRAMES = 2**22, (8, 24)
+
+type Cube = Float[Any, "frame y x"]
+
+
+def traced(*arrays: Any) -> bool:
+    return any(isinstance(array, jax.core.Tracer) for array in arrays)
+
+
+@dataclasses.dataclass(frozen=True)
+class Channels:
+    """Each channel has been magnified by its ``zoom``, so that the speckles of all of them coincide.
+
+    Attributes:
+        template: The planet's relative flux in each, with a peak of one; None if it is not known.
+    """
+
+    wavelengths_um: Float[np.ndarray, " channel"] = dataclasses.field(default_factory=lambda: np.ones(1))
+    template: Float[np.ndarray, " channel"] | None = None
+
+    def __len__(self) -> int:
+        return len(self.wavelengths_um)
+
+    @property
+    def zoom(self) -> np.ndarray:
+        return self.wavelengths_um.max() / self.wavelengths_um
+
+    @property
+    def spectrum(self) -> np.ndarray:
+        return np.ones(len(self)) if self.template is None else self.template
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Sequence(Field):
+    """All of one channel's frames come before the next one's. They share the star's pixel, and have no bad pixel.
+
+    Attributes:
+        psfs: A centred source of unit flux, for each frame or for all.
+        usable: Where each channel has data. Elsewhere its frames are zero.
+        references: Frames of other stars, in the same order and at the same level.
+        transmission: Separations in mas, and the share of a source that the mask passes there.
+        margin_px: By which the frames were padded, to hold the magnified channels.
+        unit: By which the frames and the PSFs were divided.
+    """
+
+    frames: Frames
+    response: AbstractResponse
+    psfs: Float[np.ndarray, "psf side side"]
+    usable: Bool[np.ndarray, "channel y x"]
+    channels: Channels = dataclasses.field(default_factory=Channels)
+    references: Float[np.ndarray, "frame y x"] | None = None
+    transmission: Float[np.ndarray, "2 point"] = dataclasses.field(default_factory=lambda: np.array([[0.0, 1], [1, 1]]))
+    margin_px: int = 0
+    unit: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__init__(self.frames, self.response, margin_px=self.margin_px)
+        self.placements = derotation.placement(self.frames)
+        self.times = len(self.frames) // len(self.channels)
+        self.channel_of_frame = np.arange(len(self.frames)) // self.times
+        self.radii_px = self.frames.separations_mas() / self.frames.pixel_scale_mas[0]
+        self.points_mas = self._offsets_mas.reshape(-1, 2).astype(np.float32)
+
+    def channel(self, index: int) -> Self:
+        rows, count = slice(index * self.times, (index + 1) * self.times), len(self.channels)
+        return dataclasses.replace(
+            self,
+            frames=self.frames[rows],
+            psfs=self.psfs_of(rows),
+            usable=self.usable[[index]],
+            channels=Channels(),
+            references=None if self.references is None else np.split(self.references, count)[index],
+        )
+
+    def inner_part(self, most_values: int) -> Self:
+        """The middle of the frames, if the whole has more values than this."""
+        half = max(math.isqrt(most_values // len(self.frames)) // 2, math.ceil(8 * self.fwhm_px))
+        x, y = np.round(self.frames.star_xy[0]).astype(int).tolist()
+        if half >= min(x, y, self.frames.shape[1] - x - 1, self.frames.shape[0] - y - 1):
+            return self
+        window = np.s_[:, y - half : y + half + 1, x - half : x + half + 1]
+        frames = self.frames.replace(
+            data=self.frames.data[window], sigma=self.frames.sigma[window], star_xy=self.frames.star_xy - [x, y] + half
+        )
+        references = None if self.references is None else self.references[window]
+        margin_px = math.ceil(half * (1 - 1 / self.channels.zoom.max()))
+        return dataclasses.replace(
+            self, frames=frames, usable=self.usable[window], references=references, margin_px=margin_px
+        )
+
+    def psfs_of(self, rows: slice) -> np.ndarray:
+        return self.psfs if len(self.psfs) == 1 else self.psfs[rows]
+
+    def chunks(self, description: str) -> Iterator[tuple[int, slice]]:
+        """Each channel's index with some of its frames, under a progress bar if they are many."""
+        step = -(-self.times // -(-self.times * self.radii_px.size // CHUNK_VALUES))
+        parts = [
+            (channel, slice(channel * self.times + first, channel * self.times + min(first + step, self.times)))
+            for channel in range(len(self.channels))
+            for first in range(0, self.times, step)
+        ]
+        yield from track(parts, description) if step < self.times else parts
+
+    def some_rows(self, channel: int | None = None) -> np.ndarray:
+        """A few frames from all through the sequence, which are enough to estimate a noise level."""
+        count, first = (len(self.frames), 0) if channel is None else (self.times, channel * self.times)
+        wanted = min(int(np.clip(_SAMPLED_VALUES // self.radii_px.size, *_SAMPLED_FRAMES)), count)
+        return first + np.linspace(0, count - 1, wanted).round().astype(int)
+
+    @functools.cached_property
+    def mean_frame(self) -> np.ndarray:
+        rows = self.some_rows()
+        counts = self.usable[self.channel_of_frame[rows]].sum(axis=0, dtype=np.float32)
+        return self.frames.data[rows].sum(axis=0) / np.maximum(counts, 1)
+
+    @functools.cached_property
+    def speckle_noise(self) -> np.ndarray:
+        """The scatter about the mean frame, or about the references', at each pixel's separation."""
+        rows, about = (
+            self.some_rows()[::3],
+            self.mean_frame if self.references is None else self.references.mean(axis=0),
+        )
+        change = self.usable[self.channel_of_frame[rows]] * (self.frames.data[rows] - about)
+        if not np.isfinite(noise := radial_scatter(change, self.radii_px, 2 * self.fwhm_px)).all():
+            raise InputError("All the frames are the same, so none can be a reference for another.")
+        return noise.astype(np.float32)
+
+    def passed(self, offsets_mas: Any) -> Any:
+        xp = jnp if traced(offsets_mas) else np
+        return xp.interp(xp.sqrt(xp.sum(offsets_mas**2, axis=-1)), *self.transmission)
+
+    def with_sources(self, offsets_mas: Float[Any, "source 2"], fluxes: Float[Any, "source channel"]) -> Cube:
+        """A copy of the frames with these added."""
+        if not len(offsets_mas):
+            return self.frames.data.copy()
+        xp = jnp if traced(offsets_mas, fluxes) else np
+        spare = ((0, (1 << (len(offsets_mas) - 1).bit_length()) - len(offsets_mas)), (0, 0))  # few shapes to compile
+        amounts = xp.pad(fluxes * self.passed(offsets_mas)[:, None], spare).astype(np.float32)
+        offsets_mas = xp.pad(offsets_mas, spare).astype(np.float32)
+
+        def lit(channel: int, rows: slice) -> Array:
+            frames = self.frames.data[rows], self.placements[rows], self.psfs_of(rows), self.usable[channel]
+            return _with_stamps(*frames, offsets_mas, amounts[:, channel])
+
+        return self.assembled(lit, "Adding sources")
+
+    def light_of(self, image: Float[Any, "y x"]) -> Array:
+        """Frames that hold only this image, which is of the flux in each pixel of ``grid``."""
+        area = self.grid.pixel_scale_mas**2 * abs(np.linalg.det(self.placements[:, :2]))
+        amounts = (self.channels.spectrum[self.channel_of_frame] / area).astype(np.float32)[:, None, None]
+        passed = image * self.passed(self._offsets_mas).astype(np.float32)
+        turned = derotation.on_frames(passed, self.grid.pixel_scale_mas, self.placements, self.frames.shape)
+        return self.usable[self.channel_of_frame] * amounts * blurred(turned, self.psfs)
+
+    def assembled(self, chunk: Callable[[int, slice], Any], description: str) -> Cube:
+        """The cube whose chunks this function gives."""
+        cube, parts = np.empty(self.frames.data.shape, np.float32), []
+        for channel, rows in self.chunks(description):
+            if traced(values := chunk(channel, rows)):
+                parts.append(values)
+            else:
+                cube[rows] = values
+        return jnp.concatenate(parts) if parts else cube
+
+    def on_sky(
+        self, chunk: Callable[[int, slice], Any], points_mas: Any, description: str
+    ) -> Float[Any, "channel point"]:
+        """Each channel's sum over the frames that this function gives, a chunk at a time."""
+        sums: list[Any] = [0] * len(self.channels)
+        for channel, rows in self.chunks(description):
+            total = derotation.summed(chunk(channel, rows), self.placements[rows], np.float32(points_mas))
+            sums[channel] += total if traced(total) else np.asarray(total)
+        return jnp.stack(sums) if traced(*sums) else np.stack(sums)
+
+    def static_on_sky(self, images: Float[np.ndarray, "channel y x"], amounts: np.ndarray) -> np.ndarray:
+        """On ``grid``, each channel's sum of one positive image times an amount for each frame."""
+        means = []
+        for channel, image in enumerate(np.broadcast_to(images, self.usable.shape).astype(np.float32)):
+            rows = self.some_rows(channel)
+            cube = image * np.float32(amounts[rows] / amounts[rows].sum())[:, None, None]
+            means.append(derotation.summed(cube, self.placements[rows], self.points_mas))
+        totals = np.array(means, float).clip(min=0) * amounts.reshape(len(means), -1).sum(axis=1, keepdims=True)
+        return totals.reshape(-1, *self.grid.shape)
+
+    def image_of(self, cube: Cube, *, median: bool = False) -> Any:
+        """The mean or the median of the frames, north up on ``grid``."""
+        if not median:
+            total = self.on_sky(lambda _, rows: cube[rows], self.points_mas, "Derotating").sum(axis=0)
+            return total.reshape(self.grid.shape) / len(cube)
+        parts = np.array_split(self.points_mas, 1 + len(self.points_mas) * len(cube) // (8 * CHUNK_VALUES))
+        medians = [np.median(derotation.derotated(cube, self.placements, part), axis=0) for part in parts]
+        return np.concatenate(medians).reshape(self.grid.shape)
+
+    @functools.cached_property
+    def coverage(self) -> np.ndarray:
+        covered = self.static_on_sky(self.usable * 1.0, np.ones(len(self.frames))).max(axis=0) / self.times
+        return covered * (self.searched & (self.passed(self._offsets_mas) > MIN_TRANSMISSION))
+
+
+@jax.jit
+def blurred(cube: Cube, psfs: Float[Any, "psf side side"]) -> Array:
+    half, (_, rows, columns) = psfs.shape[1] // 2, cube.shape
+    size = [fft.next_fast_len(max(n + half, 2 * half + 1), real=True) for n in (rows, columns)]
+    whole = jnp.fft.irfft2(jnp.fft.rfft2(cube, size) * jnp.fft.rfft2(psfs, size), size)
+    return whole[:, half : half + rows, half : half + columns]
+
+
+@jax.jit
+def _with_stamps(cube: Cube, placements: Array, psfs: Array, usable: Array, offsets_mas: Array, fluxes: Array) -> Array:
+    side = psfs.shape[1]
+    splines, steps = jax.vmap(derotation.coefficients)(psfs), jnp.arange(side + 1)
+
+    def lit(row: tuple[Array, Array, Array]) -> Array:
+        image, placement, index = row
+        x, y = (place[:, None, None] - side // 2 for place in derotation.placed(placement, offsets_mas))
+        columns, rows = jnp.floor(x) + steps, jnp.floor(y) + steps[:, None]
+        stamps = fluxes[:, None, None] * derotation.spline_at(
+            splines[index], *jnp.broadcast_arrays(columns - x, rows - y)
+        )
+        return usable * image.at[rows.astype(int), columns.astype(int)].add(
+            stamps, mode="drop", wrap_negative_indices=False
+        )
+
+    return jax.lax.map(lit, (cube, placements, jnp.arange(len(cube)) % len(psfs)))

@@ -1,0 +1,216 @@
+"""All the steps that prepare a sequence, in their order."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Float
+from scipy import ndimage
+
+from diffhci.core.errors import InputError
+from diffhci.core.frames import Frames
+from diffhci.core.progress import track
+from diffhci.detection.sequence import Channels, Sequence
+from diffhci.optics.response import MeasuredResponse
+from diffhci.preparation import centring, selection
+from diffhci.preparation.bad_pixels import holes, repaired
+
+_SELECTED_ON_FWHM = 10.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Steps:
+    """Those that are optional. Lengths in mas are for the longest wavelength.
+
+    Attributes:
+        centre: Whether to find the star by the halo's symmetry. With ``spots_mas``, satellite spots find it.
+        anamorphism: The factors by which x and y must be stretched to make the pixels square.
+        north_deg: Added to every angle.
+    """
+
+    centre: bool = False
+    spots_mas: float | None = None
+    anamorphism: tuple[float, float] = (1.0, 1.0)
+    north_deg: float = 0.0
+    reject_sigma: float | None = None
+    bin_frames: int = 1
+    high_pass_mas: float | None = None
+
+
+@dataclasses.dataclass
+class Cubes:
+    """Frames ``[channel, time, y, x]`` on their way. ``found`` holds what the steps have to report."""
+
+    data: np.ndarray
+    usable: np.ndarray
+    star_xy: Float[np.ndarray, "channel time 2"]
+    found: dict[str, Any]
+    spoilt: Bool[np.ndarray, " time"]
+
+    @classmethod
+    def of(cls, frames: Frames, channels: Channels, fwhm_mas: float, steps: Steps) -> "Cubes":
+        """Repaired, and with the star found. The channels of one time follow each other in ``frames``."""
+        count, scale_mas = len(channels), frames.pixel_scale_mas[0]
+        each = [frames] if count == 1 else [frames[k::count] for k in range(count)]
+        data, usable, repairs = zip(
+            *(repaired(f, fwhm_mas / z) for f, z in zip(each, channels.zoom, strict=True)), strict=True
+        )
+        spoilt, lost = map(np.array, zip(*map(holes, each), strict=True))
+        stacked, star_xy = data[0][None] if count == 1 else np.stack(data), np.stack([f.star_xy for f in each])
+        cubes = cls(stacked, np.stack(usable) & ~lost, star_xy, {"pixels_repaired": sum(repairs)}, spoilt.any(axis=0))
+        if lost.any():
+            cubes.data *= cubes.usable[:, None]
+        if steps.centre or steps.spots_mas:
+            errors_px = []
+            for k, zoom in enumerate(channels.zoom):
+                guess_xy, fwhm_px = cubes.star_xy[k].mean(axis=0), fwhm_mas / zoom / scale_mas
+                cubes.star_xy[k], error_px = (
+                    centring.by_spots(data[k], guess_xy, steps.spots_mas / zoom / scale_mas, fwhm_px)
+                    if steps.spots_mas
+                    else centring.by_symmetry(data[k], usable[k], guess_xy, fwhm_px)
+                )
+                errors_px.append(error_px)
+            cubes.found["star_error_mas"] = scale_mas * float(np.sqrt(np.mean(np.square(errors_px))))
+            cubes.found["star_found_xy"] = cubes.star_xy.mean(axis=(0, 1))
+        return cubes
+
+    def regrid(self, zoom: np.ndarray, star_xy: np.ndarray, shape: tuple[int, int]) -> None:
+        """Magnify each channel about its star, and put that on one pixel."""
+        if self.data.shape[2:] == shape and np.all(zoom == 1) and np.abs(self.star_xy - star_xy).max() < 1e-3:
+            return
+        data, usable = np.empty((*self.data.shape[:2], *shape), np.float32), np.ones((len(zoom), *shape), bool)
+        for k, t in track(list(np.ndindex(data.shape[:2])), "Aligning"):
+            moved = (1 / zoom[k], self.star_xy[k, t] - star_xy / zoom[k], shape)
+            data[k, t] = _resampled(self.data[k, t], *moved)
+            usable[k] &= _resampled(self.usable[k] * 1.0, *moved, order=1, mode="constant") > 0.99
+        data *= usable[:, None]
+        self.data, self.usable = data, usable
+
+
+def _resampled(
+    image: np.ndarray, step: float, first_xy: np.ndarray, shape: tuple[int, int], order: int = 5, mode: str = "nearest"
+) -> np.ndarray:
+    return ndimage.affine_transform(image, [step, step], first_xy[::-1], shape, order=order, mode=mode)
+
+
+def prepare(
+    frames: Frames, cubes: Cubes, others: Cubes | None, psfs: Float[np.ndarray, "channel time side side"],
+    response: MeasuredResponse, channels: Channels, steps: Steps, transmission: np.ndarray,
+) -> Sequence:  # fmt: skip
+    """``frames`` gives only angles, dates and labels. The PSFs are centred, and may have one channel or one time."""
+    count, zoom, scale_mas = len(channels), channels.zoom, frames.pixel_scale_mas[0]
+    fwhm_px, angles, dates = (
+        response.fwhm_mas / scale_mas,
+        frames.angle_deg[::count] + steps.north_deg,
+        frames.epoch_mjd[::count],
+    )
+    margin = math.ceil((zoom.max() - 1) * min(cubes.data.shape[2:]) / 2)
+    star_xy, shape = (
+        cubes.star_xy.mean(axis=(0, 1)) + margin,
+        (cubes.data.shape[2] + 2 * margin, cubes.data.shape[3] + 2 * margin),
+    )
+    both = [cubes] if others is None else [cubes, others]
+    for part in both:
+        part.regrid(zoom, star_xy, shape)
+    psfs = _magnified(psfs, zoom) if count > 1 else psfs
+    radii_px = np.hypot(*(np.indices(shape) - star_xy[::-1, None, None]))
+    usable = np.logical_and.reduce([part.usable for part in both])
+    inside = usable.all(axis=0) & (radii_px < _SELECTED_ON_FWHM * fwhm_px)
+
+    if not inside.any():
+        raise InputError(
+            "Near the star, no pixel is good in every channel and reference. Leave out those that are bad."
+        )
+    if others is not None and others.spoilt.any():
+        others.data = others.data[:, ~others.spoilt]
+    kept = ~cubes.spoilt
+    if steps.reject_sigma is not None:
+        kept &= ~selection.poor_frames(cubes.data, inside, steps.reject_sigma)
+    if not kept.all() or steps.reject_sigma is not None:
+        cubes.found["frames_rejected"] = np.flatnonzero(~kept)
+        cubes.data, angles, dates, psfs = (
+            cubes.data[:, kept],
+            angles[kept],
+            dates[kept],
+            psfs[:, kept] if psfs.shape[1] > 1 else psfs,
+        )
+    if steps.bin_frames > 1:
+        starts = selection.bins(angles, steps.bin_frames, (min(shape) / 2 - margin) / fwhm_px * zoom.max())
+        angles, dates = (selection.binned(values, starts, 0) for values in (np.unwrap(angles, period=360), dates))
+        cubes.data, psfs = (
+            selection.binned(cubes.data, starts, 1),
+            selection.binned(psfs, starts, 1) if psfs.shape[1] > 1 else psfs,
+        )
+    if steps.high_pass_mas is not None:
+        sigma_px = steps.high_pass_mas / scale_mas / 2.355
+        for part in both:
+            _high_pass(part, sigma_px)
+        psfs = np.pad(psfs, [(0, 0)] * 2 + [(math.ceil(3 * sigma_px),) * 2] * 2)
+        psfs = psfs - ndimage.gaussian_filter(psfs, sigma_px, mode="constant", axes=(2, 3))
+    if count > 1 or others is not None:
+        psfs = psfs / _level(cubes, others, usable, inside & (radii_px > fwhm_px))[:, None, None, None]
+
+    # Single precision cannot hold the squares of very small or large values.
+    unit = 2.0 ** np.round(np.log2(np.abs(cubes.data[:, 0]).mean(dtype=float) or 1))
+    unit = 1.0 if 1e-4 < unit < 1e5 else float(unit)
+    for part in both if unit != 1 else ():
+        part.data /= unit
+    psfs = psfs / unit
+    data, times = cubes.data.reshape(-1, *shape), len(angles)
+    ready = frames.replace(
+        data=data,
+        sigma=np.broadcast_to(np.where(usable.any(axis=0), np.float32(1), np.inf), data.shape),
+        angle_deg=np.tile(angles, count),
+        star_xy=np.tile(star_xy, (len(data), 1)),
+        epoch_mjd=np.tile(dates, count),
+        distortion=np.repeat(zoom, times)[:, None, None]
+        * np.diag(1 / np.array(steps.anamorphism))
+        @ frames.distortion[0],
+    )
+    psfs = psfs if psfs.shape[:2] == (1, 1) else np.broadcast_to(psfs, (count, times, *psfs.shape[2:]))
+    references = None if others is None else others.data.reshape(-1, *shape)
+    return Sequence(
+        ready,
+        response,
+        np.float32(psfs.reshape(-1, *psfs.shape[2:])),
+        usable,
+        channels,
+        references,
+        transmission,
+        margin,
+        unit,
+    )
+
+
+def _magnified(psfs: np.ndarray, zoom: np.ndarray) -> np.ndarray:
+    half = math.ceil(psfs.shape[2] // 2 * zoom.max())
+
+    def one(psf: np.ndarray, factor: float) -> np.ndarray:
+        return _resampled(
+            psf, 1 / factor, np.full(2, len(psf) // 2 - half / factor), (2 * half + 1,) * 2, mode="grid-constant"
+        )
+
+    return np.array([[one(psf, factor) for psf in own] for own, factor in zip(psfs, zoom, strict=True)])
+
+
+def _high_pass(cubes: Cubes, sigma_px: float) -> None:
+    for cube, usable in zip(cubes.data, cubes.usable, strict=True):
+        share = np.maximum(ndimage.gaussian_filter(usable * 1.0, sigma_px, mode="constant"), 1e-6)
+        for frame in cube:
+            frame -= usable * ndimage.gaussian_filter(frame, sigma_px, mode="constant") / share
+
+
+def _level(cubes: Cubes, others: Cubes | None, usable: np.ndarray, inside: np.ndarray) -> np.ndarray:
+    """Bring every channel and every reference to one level of starlight, in place. Gives each channel's divisor."""
+    means = cubes.data[..., inside].mean(axis=1)
+    levels = means.std(axis=1) / means.std(axis=1).mean()
+    cubes.data /= levels[:, None, None, None]
+    cubes.data *= usable[:, None]
+    for references, mean, own in zip(others.data, means / levels[:, None], usable, strict=True) if others else ():
+        for frame in references:
+            if not frame[inside].std() > 0:
+                raise InputError("A reference frame has one value all round the star. Leave it out.")
+            # A ratio of scatters is not biased towards zero by speckles that differ, as a fitted slope is.
+            frame[:] = own * ((frame - frame[inside].mean()) * mean.std() / frame[inside].std() + mean.mean())
+    return levels

@@ -1,0 +1,63 @@
+"""LOCI: the least-squares mixture of references in a large zone, subtracted in a small one.
+
+See Lafrenière et al. (2007, ApJ 660, 770). With a spectral template, channels in which the planet is faint may be
+nearer references, as in TLOCI (Marois et al. 2014, Proc. SPIE 9148).
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy import linalg
+from jaxtyping import Array
+
+from diffhci.detection.sequence import Cube, Sequence
+from diffhci.detection.statistic import AbstractSubtraction
+from diffhci.speckles.references import Choice, Protection
+from diffhci.speckles.zones import Zones
+
+_ARC_FWHM, _AREA_CORES = 10.0, 100.0
+
+
+class Loci(AbstractSubtraction):
+    """The ridge is the references' mean variance over ten to the power of half the strength."""
+
+    strength_name = "ridge_step"
+
+    def __init__(
+        self, sequence: Sequence, protection: Protection, width_fwhm: float = 1.0, arc_fwhm: float = _ARC_FWHM
+    ) -> None:
+        self._zones = Zones(sequence, width_fwhm, arc_fwhm)
+        self._choice, self._sources = Choice.of(self._zones, protection), _optimisation_zones(self._zones)
+        self.strengths, self.settings = (
+            list(range(0, 8)),
+            {"zones": len(self._zones), "protection_fwhm": protection.fwhm},
+        )
+
+    def __call__(self, cube: Cube) -> Callable[..., Cube]:
+        grams = self._zones.grams(cube)
+        return lambda step, out=None: self._zones.subtract(
+            cube, _mixing(grams, self._sources, self._choice, 10 ** (-step / 2)), out
+        )
+
+
+def _optimisation_zones(zones: Zones) -> np.ndarray:
+    """For each zone: itself and its nearest, up to an area of some PSF cores. Inner ones, being bright, come last."""
+    radii, (middles, halves) = zones.radii_px.mean(axis=1), zones.azimuths.T
+    areas = halves * np.diff(zones.radii_px**2)[:, 0] / (np.pi / 4 * zones.sequence.fwhm_px**2)
+    outwards, turns = radii - radii[:, None], abs(np.angle(np.exp(1j * (middles - middles[:, None]))))
+    order = np.argsort(np.hypot(np.where(outwards < 0, 3, 1) * outwards, turns * radii[:, None] / 2), axis=1)
+    sources = np.zeros(order.shape, np.float32)
+    np.put_along_axis(
+        sources, order, np.cumsum(areas[order], axis=1) - areas[order] < np.maximum(_AREA_CORES, 3 * areas[:, None]), 1
+    )
+    return sources
+
+
+@jax.jit
+def _mixing(grams: Array, sources: Array, choice: Choice, ridge: float) -> Array:
+    gram, cross = choice.normal_equations(jnp.tensordot(sources, grams, 1, precision="highest"))
+    level = jnp.trace(gram, axis1=-2, axis2=-1) / jnp.maximum(choice.valid.sum(axis=-1), 1)
+    gram += jnp.where(level > 0, ridge * level, 1)[..., None, None] * jnp.eye(gram.shape[-1])
+    return choice.mixing(linalg.solve(gram, cross.mT, assume_a="pos").mT)

@@ -1,0 +1,247 @@
+"""PACO: Gaussian noise in each small patch, with a mean and a shrunk covariance learnt from the sequence.
+
+See Flasseur et al. (2018, A&A 618, A138). The fast form filters each pixel's patch with a centred PSF and interpolates
+the result. The full form takes the nearest pixel's covariance, and the PSF at its true place in that patch, here as
+a quadratic in the offset. As in PACO ASDI (Flasseur et al. 2020, A&A 637, A9), each frame has its own noise level,
+each channel its own mean, and the channels share the covariance.
+
+The covariance of two pixels depends on no patch, so each is summed over the frames once.
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy import linalg
+from jaxtyping import Array, Float
+from scipy import ndimage
+
+from diffhci.core import derotation
+from diffhci.core.progress import track
+from diffhci.core.radial import radial_scatter
+from diffhci.detection.sequence import Cube, Sequence, traced
+from diffhci.detection.statistic import frame_levels
+
+_RADIUS_FWHM, _MOST_RADIUS = 0.85, 5.2
+_TILE = 64
+_MOST_POOL = 8
+_LEAST_SHRINKAGE = 1e-3
+
+
+class Patch(NamedTuple):
+    """Its pixels' (y, x) from the middle. Wide PSFs are read at every ``stride``-th pixel of smoothed frames.
+
+    With far fewer frames than pixels, the patches in each square ``pool`` pixels wide share their covariance.
+    """
+
+    steps: tuple[tuple[int, int], ...]
+    stride: int
+    pool: int
+
+    @classmethod
+    def of(cls, radius_px: float, frames: int) -> "Patch":
+        stride = math.ceil(radius_px / _MOST_RADIUS)
+        side = range(-stride * int(radius_px / stride), int(radius_px) + 1, stride)
+        steps = tuple((y, x) for y in side for x in side if math.hypot(y, x) <= radius_px)
+        return cls(steps, stride, min(max(len(steps) // frames, 1), _MOST_POOL))
+
+    @property
+    def reach(self) -> int:
+        return max(self.steps)[0] + self.stride // 2
+
+    def smoothed(self, cube: Any) -> Any:
+        taps = range(-(self.stride // 2), self.stride // 2 + 1)
+        for axis in (-1, -2):
+            cube = sum(jnp.roll(cube, k, axis) * (1 - (2 * abs(k) == self.stride) / 2) for k in taps)
+        return cube
+
+
+class Paco:
+    """A :class:`Statistic`. ``cube`` sets the frames' noise levels, which then stay fixed."""
+
+    smooth = True
+
+    def __init__(
+        self, sequence: Sequence, cube: np.ndarray, *, full: bool = False, radius_px: float | None = None
+    ) -> None:
+        self._sequence, self._full = sequence, full
+        self._patch = Patch.of(radius_px or max(_RADIUS_FWHM * sequence.fwhm_px, 1.5), len(cube))
+        self.settings: dict[str, Any] = {"patch_pixels": len(self._patch.steps), "pooled_patches": self._patch.pool**2}
+        psf = sequence.psfs.mean(axis=0, dtype=float)
+        self._amounts = np.broadcast_to(
+            np.float32(np.sum(sequence.psfs * psf, axis=(1, 2)) / np.sum(psf**2)), len(cube)
+        )
+        self._templates = _templates(
+            np.asarray(self._patch.smoothed(np.pad(psf, self._patch.reach))), self._patch, full
+        )
+        self._levels = _levels(sequence, cube)
+        self._first = self._learnt(cube, None)
+        information = np.asarray(jnp.einsum("kyx,k->yx", self._first[1][0], self._templates[0]))
+        self.a = sequence.static_on_sky(information * sequence.usable, (self._amounts / self._levels) ** 2 + 1e-30)
+        self._key = _fingerprint(cube)
+
+    def b(self, cube: Cube, points_mas: np.ndarray) -> Any:
+        sequence = self._sequence
+        known = not traced(cube) and self._key == _fingerprint(cube)
+        means, filters = self._first if known else self._learnt(cube, points_mas)
+        side, wanted = self._tiles(points_mas)
+        (top, left), (bottom, right) = side * np.min(wanted, axis=0), side * (np.max(wanted, axis=0) + 1)
+        window, corner = np.s_[..., top:bottom, left:right], np.float32([[0, 0], [0, 0], [left, top]])
+        filters, amounts = filters[window], self._amounts / self._levels**2
+        sums: list[Any] = [0] * len(means)
+        for channel, rows in sequence.chunks("Filtering"):
+            frames = cube[rows][window], means[channel][window], amounts[rows], sequence.placements[rows] - corner
+            sums[channel] += jax.block_until_ready(_summed(*frames, filters, np.float32(points_mas), self._patch))
+        return jnp.stack(sums) if traced(cube) else np.stack(sums)
+
+    def image(self, cube: Cube) -> None:
+        return None
+
+    def _learnt(self, cube: Cube, points_mas: np.ndarray | None) -> tuple[Any, Float[Array, "term pixel y x"]]:
+        """Each channel's mean, and each pixel's inverse covariance times the templates where the points pass."""
+        sequence, xp, reach = self._sequence, jnp if traced(cube) else np, self._patch.reach
+        precision = (self._levels**-2).reshape(len(sequence.channels), -1)
+        shares = (precision / precision.sum(axis=1, keepdims=True))[:, None]
+        means = (shares @ cube.reshape(*precision.shape, -1)).reshape(sequence.usable.shape)
+        side, wanted = self._tiles(points_mas)
+        tiles = {}
+        for row, column in track(wanted, "Learning covariances") if len(wanted) > 16 else wanted:
+            ranges = [np.arange(-reach, side + reach) + side * k for k in (row, column)]
+            starts = [max(int(r[0]), 0) for r in ranges]
+            window = np.s_[:, starts[0] : ranges[0][-1] + 1, starts[1] : ranges[1][-1] + 1]
+            pads = [
+                (0, 0),
+                *(
+                    (start - r[0], max(r[-1] + 1 - n, 0))
+                    for start, r, n in zip(starts, ranges, cube.shape[1:], strict=True)
+                ),
+            ]
+            parts = (xp.pad(array[window], pads) for array in (cube, means))
+            tiles[row, column] = jax.block_until_ready(_filters(*parts, self._levels, self._templates, self._patch))
+        pool, counts = self._patch.pool, [-(-n // side) for n in cube.shape[1:]]
+        empty = np.zeros((*self._templates.shape, side // pool, side // pool), np.float32)
+        filters = xp.block(
+            [[tiles.pop((row, column), empty) for column in range(counts[1])] for row in range(counts[0])]
+        )
+        return means, _between_blocks(filters, pool, cube.shape[1:])
+
+    def _tiles(self, points_mas: np.ndarray | None) -> tuple[int, list[tuple[int, int]]]:
+        """Their side, and those that the points' paths come near."""
+        sequence, longest = self._sequence, max(self._sequence.frames.shape)
+        side = self._patch.pool * -(-longest // -(-longest // _TILE) // self._patch.pool)
+        near = (
+            sequence.radii_px
+            < sequence.outer_mas * sequence.channels.zoom.max() / sequence.frames.pixel_scale_mas[0] + sequence.fwhm_px
+        )
+        if points_mas is not None and len(points_mas) * len(sequence.frames) < near.size:
+            x, y = np.moveaxis(sequence.frames.pixel(points_mas[:, None]), -1, 0).round().astype(int)
+            near = np.zeros(near.shape, bool)
+            near[y.clip(0, near.shape[0] - 1), x.clip(0, near.shape[1] - 1)] = True
+            near = ndimage.maximum_filter(near, 15 + 2 * self._patch.reach)
+        rows, columns = np.nonzero(near)
+        return side, [divmod(k, longest) for k in np.unique(rows // side * longest + columns // side).tolist()]
+
+
+def _fingerprint(cube: np.ndarray) -> bytes:
+    return np.asarray(cube).sum(axis=2).tobytes()
+
+
+def _levels(sequence: Sequence, cube: np.ndarray) -> np.ndarray:
+    """Each frame's scatter about its channel's mean, relative to one radial profile."""
+    means = cube.reshape(len(sequence.channels), -1, *cube.shape[1:]).mean(axis=1)
+
+    def change(channel: int, rows: Any) -> np.ndarray:
+        return cube[rows] - means[channel]
+
+    scatter = radial_scatter(change(0, sequence.some_rows(0)[::3]), sequence.radii_px, 2 * sequence.fwhm_px).astype(
+        "f4"
+    )
+    levels = np.concatenate([own for *_, own in frame_levels(sequence, change, [scatter] * len(means))])
+    return np.where(np.isfinite(levels), np.maximum(levels / np.median(levels), 0.3), np.float32(1e6))
+
+
+def _offset_terms(x: Any, y: Any) -> list[Any]:
+    return [1 + 0 * x, x, y, x * x, x * y, y * y]
+
+
+def _templates(psf: np.ndarray, patch: Patch, full: bool) -> Float[np.ndarray, "term pixel"]:
+    """The centred PSF in the patch; or its best quadratic in a source's offset from the middle pixel."""
+    y, x = np.mgrid[-0.4:0.5:0.2, -0.4:0.5:0.2].reshape(2, -1) if full else np.zeros((2, 1))
+    places = len(psf) // 2 + np.transpose(patch.steps)[:, None] - np.array([y, x])[..., None]
+    terms = np.transpose(_offset_terms(x, y)[: 6 if full else 1])
+    return np.linalg.lstsq(terms, ndimage.map_coordinates(psf, places, float))[0].astype(np.float32)
+
+
+@functools.cache
+def _pairs(patch: Patch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The distinct steps between two pixels of the patch; and for each pair, its step's index and its first pixel."""
+    steps = np.array(patch.steps)
+    first, second = np.sort(np.indices((len(steps),) * 2), axis=0)
+    lags, index = np.unique((steps[second] - steps[first]).reshape(-1, 2), axis=0, return_inverse=True)
+    return lags, index.reshape(first.shape), steps[first]
+
+
+@jax.jit(static_argnames="patch")
+def _filters(tile: Cube, means: Array, levels: Array, templates: Array, patch: Patch) -> Float[Array, "term pixel y x"]:
+    """For each block of a tile that has a margin of the patch's reach."""
+    (lags, index, firsts), reach, (count, wide, _), pool = _pairs(patch), patch.reach, tile.shape, patch.pool
+    side = (wide - 2 * reach) // pool
+    centred = (tile.reshape(len(means), -1, wide, wide) - means[:, None]).reshape(tile.shape) / levels[:, None, None]
+    flat = patch.smoothed(centred).reshape(count, -1).T
+    unit = jax.lax.stop_gradient(jnp.mean(flat**2)) + 1e-30
+    flat = jnp.pad(flat * jax.lax.rsqrt(unit * count), ((0, (2 * reach + 1) * wide), (0, 0)))
+
+    def product(lag: Array) -> Array:
+        image: Any = jnp.sum(flat[: wide**2] * jax.lax.dynamic_slice_in_dim(flat, lag, wide**2), axis=1)
+        for step in (1, wide):
+            image = sum(jnp.roll(image, -k * step) for k in range(pool)) / pool
+        return image
+
+    products = jax.lax.map(product, jnp.asarray(lags @ [wide, 1])).T.ravel()
+    entries, eye = (firsts @ [wide, 1]) * len(lags) + index, np.eye(len(index), dtype=np.float32)
+    samples = count * pool
+
+    def solved(row: Array) -> Array:
+        middles = ((pool * row + reach) * wide + reach + pool * jnp.arange(side)) * len(lags)
+        sample = products.at[middles[:, None, None] + entries].get(
+            mode="promise_in_bounds", wrap_negative_indices=False
+        )
+        diagonal = products[middles[:, None] + np.diag(entries)]
+        squares, own = jnp.sum(sample**2, axis=(1, 2)), jnp.sum(diagonal**2, axis=1)
+        share = (squares + diagonal.sum(axis=1) ** 2 - 2 * own) / ((samples + 1) * (squares - own) + 1e-12)
+        covariance = sample * (1 - share.clip(_LEAST_SHRINKAGE, 1)[:, None, None] * (1 - eye))
+        covariance += eye * jnp.where(diagonal > 0, 0, 1e12)[:, None]  # a pixel with no data says nothing
+        factor = jax.lax.linalg.cholesky(covariance, symmetrize_input=False)
+        return linalg.cho_solve((factor, True), jnp.broadcast_to(templates.T, (side, *templates.T.shape)))
+
+    return jax.lax.map(solved, jnp.arange(side)).transpose(3, 2, 0, 1) / unit
+
+
+@jax.jit(static_argnames=("pool", "shape"))
+def _between_blocks(filters: Array, pool: int, shape: tuple[int, int]) -> Array:
+    size = (*filters.shape[:2], filters.shape[2] * pool, filters.shape[3] * pool)
+    return jax.image.resize(filters, size, "linear")[..., : shape[0], : shape[1]]
+
+
+@jax.jit(static_argnames="patch")
+def _summed(
+    cube: Cube, mean: Array, amounts: Array, placements: Array, filters: Array, points_mas: Array, patch: Patch
+) -> Array:
+    reach, (rows, columns) = patch.reach, mean.shape
+
+    def add(total: Array, frame: tuple[Array, Array, Array]) -> tuple[Array, None]:
+        wide = jax.lax.optimization_barrier(patch.smoothed(jnp.pad((frame[0] - mean) * frame[1], reach)))
+        shifted = [wide[reach + y : reach + y + rows, reach + x : reach + x + columns] for y, x in patch.steps]
+        scores = jax.lax.optimization_barrier(sum(filters[:, k] * image for k, image in enumerate(shifted)))
+        x, y = derotation.placed(frame[2], points_mas)
+        if len(filters) == 1:
+            return total + derotation.spline_at(derotation.coefficients(scores[0]), x, y), None
+        nearest = scores.at[:, jnp.round(y).astype(int), jnp.round(x).astype(int)].get(
+            mode="fill", fill_value=0, wrap_negative_indices=False
+        )
+        return total + jnp.sum(nearest * jnp.stack(_offset_terms(x - jnp.round(x), y - jnp.round(y))), axis=0), None
+
+    return jax.lax.scan(add, jnp.zeros(len(points_mas), cube.dtype), (cube, amounts, placements))[0]
