@@ -24,7 +24,7 @@ def test_the_demo_finds_its_planet_from_a_built_wheel(tmp_path):
     assert python("-c", "import diffhci; print(diffhci.__file__)", **elsewhere).startswith(str(tmp_path))
     python("-m", "diffhci", "demo", **elsewhere)
     assert check_demo(tmp_path / "diffhci-demo")["lowest single-visit false alarm"] > 0.01
-    assert (tmp_path / "diffhci-demo/report.html").read_text().count("<img") == 5 + 3 * 7
+    assert (tmp_path / "diffhci-demo/report.html").read_text().count("<img") == 6 + 3 * 7
 
 
 def test_importing_everything_changes_no_jax_setting():
