@@ -3,7 +3,6 @@
 import hashlib
 import importlib.metadata
 import warnings
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ import jax
 from diffhci.benchmarking import entrants as known
 from diffhci.benchmarking.data_set import DataSet
 from diffhci.benchmarking.entrants import Entrant
+from diffhci.benchmarking.keywords import BenchmarkKeywords
 from diffhci.benchmarking.outcome import Outcome, run_entrant
 from diffhci.benchmarking.result import Benchmark, Entry
 from diffhci.benchmarking.scores import Scores
@@ -19,67 +19,42 @@ from diffhci.benchmarking.sources import FULL, QUICK, described
 from diffhci.benchmarking.trials import TrialSet
 from diffhci.core.checks import check_count, numbers
 from diffhci.core.errors import InputError
+from diffhci.core.keywords import takes
 from diffhci.core.progress import quiet_log
 from diffhci.io.store.folder import PathLike, as_path, check_destination
-from diffhci.pipeline.keywords import MethodLike
 from diffhci.pipeline.result import Record, log
 
 _QUICK_METHODS = ("flip", "klip", "loci", "paco")
 _KEPT = "outcomes"
 
 
-def benchmark(
-    data: Any = None,
-    *,
-    method: MethodLike | Sequence[MethodLike] | None = None,
-    entrant: Mapping[str, Any] | Sequence[str] | str | None = None,
-    quick: bool = False,
-    false_alarm_prob: float = 0.05,
-    trials: int | None = None,
-    nulls: int | None = None,
-    resume: bool = False,
-    seed: int = 0,
-    out: PathLike | None = None,
-    overwrite: bool = False,
-) -> Benchmark:
+@takes(BenchmarkKeywords)
+def benchmark(given: BenchmarkKeywords) -> Benchmark:
     """Compare ways of finding planets, with each one's threshold set on the same empirical nulls.
 
-    Args:
-        data: One or a list of: TOML files with ``[[epoch]]`` tables; mappings with the keys of such a table, whose
-            values may be arrays; and the simulations' names. The default is the simulations.
-        method: Names or objects of diffhci's methods, and ``vip-pca``, ``vip-annular`` and ``pyklip``. The default is
-            all that are installed.
-        entrant: Others by name, or texts ``module:function``. Each takes a ``protocol.Data``, and returns a
-            north-up residual image, a ``protocol.Score``, a ``LikelihoodMap`` or a ``Reduction``. From a mapping of
-            such callables, separate injections choose one.
-        quick: Small simulations, four methods and few trials.
-        false_alarm_prob: That noise passes the threshold anywhere in the region.
-        trials: Of injected planets, with several in each. The default is 40.
-        nulls: The default is 20. Data with references have one for each reference frame at most.
-        resume: Take what an earlier run into ``out`` finished, for entrants of the same name on the same trials.
-        out: A folder for the result. Each entrant's outcome is kept there as soon as it is known.
-        seed: Of every random choice.
-        overwrite: Whether to replace a result that is there.
+    Returns:
+        Each method's depth and cost on each data set. Its outcome is kept in ``out`` as soon as it is known.
     """
-    check_destination(out, overwrite=overwrite)
-    check_count(0, seed=seed)
-    check_count(8, trials=trials)
-    check_count(1, nulls=nulls)
-    if not 0 < (false_alarm_prob := numbers(false_alarm_prob, "false_alarm_prob", [1], "a probability")[0]) < 1:
+    check_destination(given.out, overwrite=given.overwrite)
+    check_count(0, seed=given.seed)
+    check_count(8, trials=given.trials)
+    check_count(1, nulls=given.nulls)
+    if not 0 < (false_alarm_prob := numbers(given.false_alarm_prob, "false_alarm_prob", [1], "a probability")[0]) < 1:
         raise InputError(f"false_alarm_prob is {false_alarm_prob:g}, but must be between 0 and 1.")
-    kept = _kept_folder(out, resume=resume, overwrite=overwrite)
-    if method is None:
-        method = _QUICK_METHODS if quick else [*known.OWN, *known.installed_peers()]
-    entrants = [known.built_in(name, seed) for name in _listed(method)]
-    entrants += known.user_entrants({} if entrant is None else entrant)
+    kept = _kept_folder(given.out, resume=given.resume, overwrite=given.overwrite)
+    if (method := given.method) is None:
+        method = _QUICK_METHODS if given.quick else [*known.OWN, *known.installed_peers()]
+    entrants = [known.built_in(name, given.seed) for name in _listed(method)]
+    entrants += known.user_entrants({} if given.entrant is None else given.entrant)
     _check_names("entrant", names := [one.name for one in entrants])
 
-    record, trials, nulls = Record("benchmark", seed), trials or (12 if quick else 40), nulls or (8 if quick else 20)
+    record = Record("benchmark", given.seed)
+    trials, nulls = given.trials or (12 if given.quick else 40), given.nulls or (8 if given.quick else 20)
     with jax.enable_x64(False), record.timed("freeze"):
-        items = _listed((QUICK if quick else FULL) if data is None else data)
+        items = _listed((QUICK if given.quick else FULL) if given.data is None else given.data)
         data_sets = [DataSet.of(keys, record) for item in items for keys in described(item, record)]
         _check_names("data set", [data_set.name for data_set in data_sets])
-        frozen = [TrialSet.draw(data_set, trials, nulls, seed) for data_set in data_sets]
+        frozen = [TrialSet.draw(data_set, trials, nulls, given.seed) for data_set in data_sets]
     record.settings = {"false_alarm_prob": false_alarm_prob, "trials": trials, "nulls": nulls}
     record.settings |= {"entrants": names, "digests": {t.data_set.name: t.digest for t in frozen}}
     if few := [own.data_set.name for own in frozen if own.null_count * false_alarm_prob < 1]:
@@ -87,13 +62,13 @@ def benchmark(
             f"There are too few nulls in {', '.join(few)} to count false alarms at a rate of {false_alarm_prob:g}. "
             "Thresholds there are extrapolated from lower peaks, and tend to be too high for all entrants."
         )
-    for stale in kept.glob("*.npz") if kept and not resume else ():
+    for stale in kept.glob("*.npz") if kept and not given.resume else ():
         stale.unlink()
     with record.timed("contests"):
-        entries = [_entry(one, own, false_alarm_prob, kept, resume=resume) for own in frozen for one in entrants]
+        entries = [_entry(one, own, false_alarm_prob, kept, resume=given.resume) for own in frozen for one in entrants]
     result = Benchmark(entries, record)
-    if out is not None:
-        result.save(out, overwrite=overwrite)
+    if given.out is not None:
+        result.save(given.out, overwrite=given.overwrite)
     return result
 
 

@@ -28,24 +28,26 @@ FOLDER: dict[str, Any] = {"metavar": "DIR"}
 COUNT: dict[str, Any] = {"type": int, "metavar": "N"}
 NUMBER: dict[str, Any] = {"type": float, "metavar": "X"}
 PAIR: dict[str, Any] = {"type": float, "nargs": 2, "metavar": ("X", "Y")}
+CHANCE: dict[str, Any] = NUMBER | {"metavar": "P"}
+RANGE: dict[str, Any] = PAIR | {"metavar": ("LOW", "HIGH")}
 NUMBERS_OR_FILE: dict[str, Any] = {"type": number_or_path, "nargs": "+", "metavar": "X"}
 
 
-def about(form: Mapping[str, Any] | None, text: str, python: str = "", group: str = "") -> dict[str, Any]:
-    """Return the metadata of an option's field.
+def option(form: Mapping[str, Any] | None, text: str, *, default: Any = None, python: str = "", group: str = "") -> Any:
+    """Return the field of an option.
 
     Args:
         form: The keywords of argparse for it, with ``flag`` if that is not its name. None keeps it off the command.
         text: Its help, in whole sentences. Double backquotes mark other options and literal words.
+        default: Its value when it is left out.
         python: What the docstring says besides, of values that only Python can give.
         group: The heading under which ``--help`` lists it.
     """
-    return {"form": form, "text": text, "python": python, "group": group}
+    return dataclasses.field(default=default, metadata={"form": form, "text": text, "python": python, "group": group})
 
 
-def option(form: Mapping[str, Any] | None, text: str, *, default: Any = None, python: str = "", group: str = "") -> Any:
-    """Return the field of an option that has a default. The arguments are those of :func:`about`."""
-    return dataclasses.field(default=default, metadata=about(form, text, python, group))
+required = functools.partial(option, default=dataclasses.MISSING)
+"""This returns the field of an argument that has no default."""
 
 
 def among(kind: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:

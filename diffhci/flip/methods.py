@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,7 @@ from diffhci.flip.recipe import PAPER_RECIPE, Recipe
 from diffhci.optics.coronagraph import Coronagraph
 from diffhci.scene.nominal import optics_for
 from diffhci.scene.psf_model import OPD_UNIT_M, PARAMETERS, PSFModel
+from diffhci.speckles.keywords import CalibrationKeywords, RecipeKeywords
 from diffhci.speckles.method import AbstractMethod, FrameInputs, Prepared, Recorder, frame_subtraction
 
 # These decide only whether the user is warned.
@@ -31,7 +31,7 @@ _PATTERN_CHANGED = 0.02
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class FLIP(AbstractMethod[FrameInputs]):
+class FLIP(CalibrationKeywords, AbstractMethod[FrameInputs]):
     """Model the starlight through the optics, and marginalise the wavefront's drift (``flip``).
 
     The optical model is calibrated on reference stars. All by which a science frame can differ from them is then one
@@ -45,8 +45,6 @@ class FLIP(AbstractMethod[FrameInputs]):
     Examples:
         >>> result = dh.reduce(science, method=dh.FLIP(calibration=calibration))
     """
-
-    calibration: Any = None
 
     def prepare(self, inputs: FrameInputs, record: Recorder, /) -> Prepared:
         """Calibrate the optics if need be, and set aside the references that would spoil the match."""
@@ -73,7 +71,7 @@ class FLIP(AbstractMethod[FrameInputs]):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class PaperFLIP(AbstractMethod[FrameInputs]):
+class PaperFLIP(RecipeKeywords, CalibrationKeywords, AbstractMethod[FrameInputs]):
     """Fit the optics to a reference star, then to each science frame, and stop early (``flip-paper``).
 
     This is FLIP as published. Injected planets choose the stopping step. It is shallower than :class:`FLIP`, and can
@@ -89,8 +87,6 @@ class PaperFLIP(AbstractMethod[FrameInputs]):
     """
 
     name = "flip-paper"
-    calibration: Any = None
-    recipe: str | os.PathLike[str] | None = None
 
     def prepare(self, inputs: FrameInputs, record: Recorder, /) -> Prepared:
         """Calibrate the optics if need be, and fit the star in each science frame."""

@@ -13,6 +13,7 @@ import numpyro.distributions as dist
 
 from diffhci.core.checks import check_positive
 from diffhci.core.errors import InputError
+from diffhci.core.keywords import takes
 from diffhci.core.limits import AbstractLimits
 from diffhci.core.quantities import plain, plain_units_but_fluxes
 from diffhci.inference.astrometry import Astrometry
@@ -28,7 +29,7 @@ from diffhci.io.orbits.hipparcos_gaia import read_hgca, read_hipparcos
 from diffhci.io.orbits.measurements import read_measurements
 from diffhci.io.paths import expand
 from diffhci.io.store.checkpoint import checkpoint_path
-from diffhci.io.store.folder import PathLike, check_destination
+from diffhci.io.store.folder import check_destination
 from diffhci.io.store.maps import as_maps
 from diffhci.pipeline.epoch.reduce_fringes import with_fringes_reduced
 from diffhci.pipeline.masses.scale import as_photometric
@@ -36,6 +37,7 @@ from diffhci.pipeline.orbit import priors as fit_priors
 from diffhci.pipeline.orbit.diagnostics import check_bounds, check_fit
 from diffhci.pipeline.orbit.flux_models import FluxChoice
 from diffhci.pipeline.orbit.forecast import as_limits
+from diffhci.pipeline.orbit.keywords import FitKeywords, TableKeywords
 from diffhci.pipeline.orbit.observed import Observed
 from diffhci.pipeline.orbit.posterior import Posterior
 from diffhci.pipeline.orbit.starting import starting_tracks
@@ -48,103 +50,42 @@ _REFIT_DRAWS = 500  # per chain; enough to say which rows are outliers
 
 
 @plain_units_but_fluxes
-def fit(
-    maps: Any = (),
-    *,
-    limits: Any = (),
-    astrometry: Any = (),
-    rv: Any = (),
-    relative_rv: Any = (),
-    hgca: Any = None,
-    hip_id: int | None = None,
-    hipparcos: Any = None,
-    gaia_scans: PathLike | None = None,
-    mass_msun: Any,
-    parallax_mas: Any,
-    age_myr: Any = None,
-    radec_deg: Any = None,
-    proper_motion_mas_yr: Any = None,
-    planets: int | Sequence[str] | None = None,
-    sma_au: Any = None,
-    priors: Mapping[str, Any] | None = None,
-    instruments: Mapping[str, Mapping[str, Any]] | None = None,
-    coplanar_deg: float | None = None,
-    non_crossing: bool = False,
-    outlier_prob: float | None = None,
-    flux_model: str | None = None,
-    evolution: Any = None,
-    start: Track | None = None,
-    bayes_factors: bool = True,
-    chains: int = 4,
-    draws: int = 4000,
-    seed: int = 0,
-    checkpoint: PathLike | None = None,
-    out: PathLike | None = None,
-    overwrite: bool = False,
-) -> Posterior:
+@takes(FitKeywords)
+def fit(given: FitKeywords) -> Posterior:
     """Sample the orbits, fluxes and masses of a star's planets, given all that is known of them.
 
     Any prior is a NumPyro distribution, a value that fixes the variable, or a mean and a standard deviation.
-
-    Args:
-        maps: Likelihood maps or their paths; or ``Reduction.pixels()``, to fit an epoch's pixels. Interferometric
-            files and :class:`Fringes` are reduced first, night by night, and fitted with their exact model.
-        limits: Contrast curves, or maps of limits or completeness, in which no planet was seen; or their paths.
-        astrometry: Tables of positions, in orbitize!'s or orvara's form. Any velocities in them are used too.
-        rv: Tables of radial velocities. ``relative_rv`` are those of companions less the star's.
-        hgca: The Hipparcos-Gaia Catalog of Accelerations, from which ``hip_id`` picks the star.
-        hipparcos: The star's Hipparcos-2 residuals. ``gaia_scans`` are its scans, from GOST.
-        mass_msun: The star's mass. Planets have none unless the data or their priors give one, so it is then the total.
-        radec_deg: With ``proper_motion_mas_yr``, the star's, for the Bayes factor against a background star.
-        planets: Their number or their names. The first is object 1 of the tables.
-        sma_au: The ends of a log-uniform prior; 0.001 and 10,000 by default.
-        priors: On any of the six elements, ``mass_mjup``, ``flux`` and ``flux_scatter``; or such priors under a
-            planet's name. The defaults are orbitize!'s, and a flux that is positive and otherwise flat.
-        instruments: By name, priors on ``north_deg``, ``scale``, ``jitter_mas``, ``jitter_ms`` and ``offset_ms``.
-        coplanar_deg: The scatter of the orbits' poles about the first one's.
-        outlier_prob: The prior probability that a row of positions or velocities is wrong, such as 0.05. Rows that
-            no orbit explains are then set aside and named. By default every row is Gaussian.
-        flux_model: ``auto``, ``common-flux``, ``per-band``, ``free-flux``, ``hierarchical`` or ``reflected``.
-        evolution: A grid, its path or a :class:`Photometric`. With ``age_myr``, fluxes then follow from masses.
-        start: For one planet, a track from ``search`` through the same maps. By default they are searched here.
-        bayes_factors: Whether to sample again with each planet absent, and as a background star.
-        draws: Per chain and round. Rounds go on until the chains agree, for up to eight.
-        checkpoint: The file from which an interrupted fit resumes; ``checkpoint.npz`` in ``out`` by default.
-        out: A folder in which to save the result.
-        parallax_mas: The star's parallax.
-        non_crossing: Whether each orbit's apastron must lie inside the next one's periastron.
-        chains: How many to compare for convergence.
-        seed: Of every random choice.
-        overwrite: Whether to replace a result that is there.
 
     Returns:
         The draws and the evidence, with summaries, predictions and figures. If no orbit explains the data, its
         ``failed`` is true and its headline says why.
     """
-    check_destination(out, overwrite=overwrite)
-    if out is not None and Path(out).suffix == ".nc":
-        raise InputError(f"{out} would be a folder, which holds posterior.nc. Give a name without .nc.")
-    check_positive(coplanar_deg=coplanar_deg)
-    record = Record("fit", seed)
-    job = Sampling(record, chains, draws, bayes_factors, checkpoint_path(checkpoint, out))
+    check_destination(given.out, overwrite=given.overwrite)
+    if given.out is not None and Path(given.out).suffix == ".nc":
+        raise InputError(f"{given.out} would be a folder, which holds posterior.nc. Give a name without .nc.")
+    check_positive(coplanar_deg=given.coplanar_deg)
+    record = Record("fit", given.seed)
+    job = Sampling(record, given.chains, given.draws, given.bayes_factors, checkpoint_path(given.checkpoint, given.out))
     with record.keeping_warnings():
-        terms = _images(record, maps, limits)
-        terms += read_terms(record, astrometry, rv, relative_rv, hgca, hip_id, hipparcos, gaia_scans)
+        terms = _images(record, given.maps, given.limits)
+        terms += read_terms(record, given)
     if not terms:
         raise InputError("There is nothing to fit. Give maps, --limits, --astrometry, --rv or --hgca.")
-    observed = Observed.of(terms, radec_deg, proper_motion_mas_yr)
+    observed = Observed.of(terms, given.radec_deg, given.proper_motion_mas_yr)
     flux_units = {epoch.unit for epoch in observed.epochs}
-    priors = plain(priors, "priors", flux_unit=flux_units.pop() if len(flux_units) == 1 else "")
-    photometric = None if evolution is None else as_photometric(evolution)
-    if photometric is not None and (age_myr is None or not observed.epochs):
+    priors = plain(given.priors, "priors", flux_unit=flux_units.pop() if len(flux_units) == 1 else "")
+    photometric = None if given.evolution is None else as_photometric(given.evolution)
+    if photometric is None and given.age_myr is not None:
+        record.warn("age_myr is not used, as there is no evolutionary grid. Give one as --evolution.")
+    if photometric is not None and (given.age_myr is None or not observed.epochs):
         raise InputError("An evolutionary grid needs the star's age_myr, and maps or limits whose fluxes it explains.")
     record.add_inputs([photometric and photometric.grid])
-    choice = FluxChoice(flux_model or ("auto" if photometric is None else "evolution"), observed, photometric)
+    choice = FluxChoice(given.flux_model or ("auto" if photometric is None else "evolution"), observed, photometric)
 
     with jax.enable_x64(True):
-        names = fit_priors.planet_names(planets, priors or {}, observed)
-        chosen = fit_priors.planet_priors(names, priors or {}, sma_au)
-        star = {"mass_msun": mass_msun, "parallax_mas": parallax_mas} | ({"age_myr": age_myr} if photometric else {})
+        names = fit_priors.planet_names(given.planets, priors or {}, observed)
+        chosen = fit_priors.planet_priors(names, priors or {}, given.sma_au)
+        star = {name: getattr(given, name) for name in ("mass_msun", "parallax_mas", *["age_myr"] * bool(photometric))}
         model = SystemModel(
             names=tuple(chosen),
             priors={name: _dynamical(own, observed, choice) for name, own in chosen.items()},
@@ -152,22 +93,22 @@ def fit(
             astrometry=next(iter(observed.astrometry), None),
             velocities=next(iter(observed.velocities), None),
             star_motions=tuple(observed.star_motions),
-            instruments=fit_priors.instrument_priors(instruments or {}, observed),
-            coplanar_deg=coplanar_deg and float(coplanar_deg),
-            non_crossing=bool(non_crossing),
+            instruments=fit_priors.instrument_priors(given.instruments or {}, observed),
+            coplanar_deg=given.coplanar_deg and float(given.coplanar_deg),
+            non_crossing=bool(given.non_crossing),
             alike=fit_priors.alike(chosen, observed),
-            outlier_prob=fit_priors.outlier_prob(outlier_prob, observed),
+            outlier_prob=fit_priors.outlier_prob(given.outlier_prob, observed),
         )
         choice.check(chosen, model.star)
         tracks: dict[str, Track] = {}
         sets = model.alike
         if observed.epochs:
             with record.timed("search"):
-                model, tracks = _with_images(model, chosen, choice, start, record)
+                model, tracks = _with_images(model, chosen, choice, given.start, record)
         record.settings |= fit_priors.described(
             {"star": model.star, "priors": model.priors, "instruments": model.instruments}
         )
-        record.settings |= {"planets": names, "coplanar_deg": coplanar_deg, "non_crossing": non_crossing}
+        record.settings |= {"planets": names, "coplanar_deg": given.coplanar_deg, "non_crossing": given.non_crossing}
         record.settings["outlier_prob"] = model.outlier_prob
         # The terms of images are relative to there being no planet.
         known = {"no_planet": Evidence(0.0, 0.0)} if len(terms) == len(observed.epochs) else {}
@@ -177,15 +118,16 @@ def fit(
         def refit() -> Posterior:
             log.info("The data are not explained. Fitting again with outliers allowed, to find any wrong rows.")
             tolerant = dataclasses.replace(model, outlier_prob=USUAL_OUTLIER_PROB)
-            brief = Sampling(QuietRecord("fit", seed), 4, _REFIT_DRAWS, bayes_factors=False, checkpoint=None, rounds=1)
+            quiet = QuietRecord("fit", given.seed)
+            brief = Sampling(quiet, 4, _REFIT_DRAWS, bayes_factors=False, checkpoint=None, rounds=1)
             with record.timed("outliers"):
                 return brief.run(tolerant, model.names, observed, tracks, tied=tied)
 
         check_fit(posterior, refit if observed.objects and model.outlier_prob is None else None)
     if not posterior.failed:
         check_bounds(posterior, model)
-    if out is not None:
-        posterior.save(out, overwrite=overwrite)
+    if given.out is not None:
+        posterior.save(given.out, overwrite=given.overwrite)
         Path(job.checkpoint or "").unlink(missing_ok=True)
     return posterior
 
@@ -200,12 +142,10 @@ def _images(record: Record, maps: Any, limits: Any) -> list[Any]:
     return [item if isinstance(item, ReducedPixels) else as_maps([item])[0] for item in maps] + limits
 
 
-def read_terms(
-    record: Record, astrometry: Any = (), rv: Any = (), relative_rv: Any = (), hgca: Any = None,
-    hip_id: int | None = None, hipparcos: Any = None, gaia_scans: PathLike | None = None,
-) -> list[Any]:  # fmt: skip
+def read_terms(record: Record, named: TableKeywords) -> list[Any]:
     """Read all data that are not images, as one term of each kind."""
-    tables = {"astrometry": expand(astrometry), "rv": expand(rv), "relative_rv": expand(relative_rv)}
+    tables = {kind: expand(getattr(named, kind)) for kind in ("astrometry", "rv", "relative_rv")}
+    hgca, hip_id, hipparcos, gaia_scans = named.hgca, named.hip_id, named.hipparcos, named.gaia_scans
     given = [item for items in tables.values() for item in items]
     record.add_inputs([*(getattr(item, "source", item) for item in given), hgca, hipparcos, gaia_scans])
     unread = {

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from diffhci.core.keywords import (
+    CHANCE,
     COUNT,
     FILE,
     FLAG,
@@ -15,12 +16,21 @@ from diffhci.core.keywords import (
     NUMBER,
     NUMBERS_OR_FILE,
     PAIR,
-    about,
     number_or_path,
     option,
+    required,
 )
 from diffhci.io.frames.keywords import FileKeywords, ReadKeywords, header_option
 from diffhci.io.store.folder import PathLike
+from diffhci.speckles.keywords import (
+    AnnulusKeywords,
+    ArchiveKeywords,
+    CalibrationKeywords,
+    RankKeywords,
+    RecipeKeywords,
+    TrainingKeywords,
+    sequence_option,
+)
 
 if TYPE_CHECKING:
     from diffhci.io.star import Star
@@ -29,9 +39,7 @@ if TYPE_CHECKING:
 type MethodLike = str | AbstractMethod[Any]
 """A method's name, or an object with its options."""
 
-_REPEATED, _CHANCE = {"action": "append"}, NUMBER | {"metavar": "P"}
-_sequence = functools.partial(option, group="for sequences with a measured PSF")
-_learned = functools.partial(option, group="for the learned methods")
+_REPEATED = {"action": "append"}
 _fringes = functools.partial(option, group="for interferometry")
 _limits = functools.partial(option, group="false alarms and limits")
 
@@ -66,10 +74,8 @@ class StarKeywords:
 class CalibrateKeywords(JobKeywords, FileKeywords, StarKeywords):
     """The arguments of ``calibrate``."""
 
-    reference: Any = dataclasses.field(
-        metadata=about(
-            {"nargs": "+", "metavar": "REFERENCE"}, "FITS files of stars with no planets.", "Or :class:`Frames`."
-        )
+    reference: Any = required(
+        {"nargs": "+", "metavar": "REFERENCE"}, "FITS files of stars with no planets.", python="Or :class:`Frames`."
     )
 
 
@@ -77,34 +83,49 @@ class CalibrateKeywords(JobKeywords, FileKeywords, StarKeywords):
 class PreparationKeywords:
     """The options that describe and prepare a sequence with a measured PSF."""
 
-    template: Any = _sequence(
+    template: Any = sequence_option(
         NUMBERS_OR_FILE | _REPEATED, "The planet's relative flux in each channel, or a file. It is flat by default."
     )
-    transmission: Any = _sequence(FILE, "A table of ``sep_mas`` and the mask's transmission there.")
-    inner_mas: float | None = _sequence(
+    transmission: Any = sequence_option(FILE, "A table of ``sep_mas`` and the mask's transmission there.")
+    inner_mas: float | None = sequence_option(
         NUMBER, "The least separation to search. By default it is just outside any occulting spot."
     )
-    saturation: float | None = _sequence(
+    saturation: float | None = sequence_option(
         NUMBER, "The value at which the frames' pixels saturate. By default it is their highest, if several share that."
     )
-    fixed_psf: bool = _sequence(FLAG, "Keep the PSF's shape, even if the bright sources show another.", default=False)
-    centre: bool = _sequence(FLAG, "Follow the star from frame to frame, by its halo.", default=False)
-    spots_mas: float | None = _sequence(NUMBER, "Find the star in each frame, by four satellite spots this far out.")
-    star_error_mas: float | None = _sequence(
+    fixed_psf: bool = sequence_option(
+        FLAG, "Keep the PSF's shape, even if the bright sources show another.", default=False
+    )
+    centre: bool = sequence_option(FLAG, "Follow the star from frame to frame, by its halo.", default=False)
+    spots_mas: float | None = sequence_option(
+        NUMBER, "Find the star in each frame, by four satellite spots this far out."
+    )
+    star_error_mas: float | None = sequence_option(
         NUMBER, "The error of the star's stated position, which is then kept. By default the frames test that position."
     )
-    scale_error: float | None = _sequence(NUMBER, "The error of the pixel scale, as a fraction.")
-    anamorphism: Sequence[float] | None = _sequence(PAIR, "The stretches of x and y that make the pixels square.")
-    north_deg: Any = _sequence(
+    scale_error: float | None = sequence_option(NUMBER, "The error of the pixel scale, as a fraction.")
+    anamorphism: Sequence[float] | None = sequence_option(PAIR, "The stretches of x and y that make the pixels square.")
+    north_deg: Any = sequence_option(
         NUMBER | {"nargs": "+", "metavar": ("X", "ERR")}, "An angle to add to every frame's; or that and its error."
     )
-    reject_sigma: float | None = _sequence(NUMBER, "Leave out frames this many sigmas less like the median than most.")
-    bin_frames: int | None = _sequence(COUNT, "Average up to this many neighbouring frames.")
-    high_pass_mas: float | None = _sequence(NUMBER, "Subtract from the frames their blur by a Gaussian of this FWHM.")
+    reject_sigma: float | None = sequence_option(
+        NUMBER, "Leave out frames this many sigmas less like the median than most."
+    )
+    bin_frames: int | None = sequence_option(COUNT, "Average up to this many neighbouring frames.")
+    high_pass_mas: float | None = sequence_option(
+        NUMBER, "Subtract from the frames their blur by a Gaussian of this FWHM."
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class MethodKeywords:
+class MethodKeywords(
+    ArchiveKeywords,
+    TrainingKeywords,
+    AnnulusKeywords,
+    RecipeKeywords,
+    RankKeywords[int | Sequence[int]],
+    CalibrationKeywords,
+):
     """The methods, and the options that set the field of the same name in each method that has it."""
 
     method: MethodLike | Sequence[MethodLike] | None = option(
@@ -114,34 +135,6 @@ class MethodKeywords:
         "learned ``sodinn``, ``deep-paco``, ``model-and-co`` or ``cnn``, which train for some minutes. To try several, "
         "give more than one of it, of ``rank`` or of ``template``.",
         python="A method may also be an object with its own options, such as ``KLIP(rank=5)``.",
-    )
-    calibration: Any = option(
-        FOLDER,
-        "The folder of a result of ``calibrate``. For ``flip``, references given with it take the place of its own.",
-        python="Or that result, or a fitted :class:`PSFModel`.",
-    )
-    rank: int | Sequence[int] | None = option(
-        COUNT | _REPEATED, "The number of modes. By default injected planets choose it."
-    )
-    recipe: PathLike | None = option(FILE, "A TOML file with the schedule of ``flip-paper``.")
-    protection_fwhm: float | None = _sequence(
-        NUMBER, "How far a planet must move between a frame and its references. By default injected planets choose it."
-    )
-    annulus_fwhm: float | None = _sequence(NUMBER, "The width of the annuli.")
-    diversity: str | None = _sequence(
-        NAME, "Which of ``adi``, ``sdi`` and ``rdi`` give references, as in ``adi+sdi``. By default all that can."
-    )
-    detector: Any = _learned(
-        FOLDER, "An earlier result's folder, whose trained network is used again.", python="Or its :class:`Detector`."
-    )
-    archive: Any = _learned(
-        FOLDER | {"nargs": "+"},
-        "The observations from which ``model-and-co`` learns, in place of simulations.",
-        python="It is a folder of them, or a list of what :func:`read` takes, or of mappings of its keywords.",
-    )
-    steps: int | None = _learned(COUNT, "The length of the training, which gets an injected sequence for every five.")
-    checkpoint: PathLike | None = _learned(
-        FILE, "The file from which an interrupted training resumes. The default is ``checkpoint.npz`` in ``out``."
     )
 
 
@@ -172,13 +165,13 @@ class ReduceKeywords(JobKeywords, PreparationKeywords, StarKeywords, ReadKeyword
         "for a sequence with field rotation, and otherwise none. A learned method calibrates its score on 200.",
     )
     completeness: float = _limits(
-        _CHANCE,
+        CHANCE,
         "The chance that a planet at the saved limit is found.",
         default=0.5,
         python="See :meth:`Reduction.limits`.",
     )
     false_alarm_prob: float | None = _limits(
-        _CHANCE, "The chance of a false alarm in the whole field, at the limits' threshold. By default that is 5 sigma."
+        CHANCE, "The chance of a false alarm in the whole field, at the limits' threshold. By default that is 5 sigma."
     )
     injections: int | None = _limits(
         COUNT, "How many planets to inject, to measure the limits on. The default is 120 with ``false_alarm_prob``."

@@ -33,6 +33,7 @@ from diffhci.pipeline.masses.detection_probability import DetectionProbability, 
 from diffhci.pipeline.masses.limits import MassLimits, mass_limits
 from diffhci.pipeline.orbit import priors as fit_priors
 from diffhci.pipeline.orbit.flux_models import FluxChoice, Photometric
+from diffhci.pipeline.orbit.keywords import TableKeywords
 from diffhci.pipeline.orbit.observed import Observed
 from diffhci.pipeline.orbit.posterior import Posterior
 from diffhci.pipeline.orbit.priors import prior_draws
@@ -252,7 +253,7 @@ def _checked_priors(spec: System, grid: Photometric | None, fitted: Photometric 
     ``fitted`` is the grid again, if the fit takes its fluxes from it.
     """
     with warnings.catch_warnings(action="ignore"):  # the fit gives them
-        observed = Observed.of(read_terms(Record("run", 0), **spec.measured))
+        observed = Observed.of(read_terms(Record("run", 0), TableKeywords(**spec.measured)))
     given = spec.options["priors"]
     priors = fit_priors.planet_priors(fit_priors.planet_names(None, given, observed), given, None)
     fit_priors.instrument_priors(spec.options["instruments"], observed)

@@ -1,7 +1,7 @@
 """``search``: planets along orbits, through the maps of several epochs."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +10,20 @@ import numpy as np
 
 from diffhci.core.checks import check_count, check_positive, numbers
 from diffhci.core.errors import InputError, check_known
+from diffhci.core.keywords import takes
 from diffhci.core.likelihood_map import LikelihoodMap
 from diffhci.core.quantities import plain_units
 from diffhci.io.frames.arrays import read_template
 from diffhci.io.orbits.draws import read_draws
 from diffhci.io.paths import expand
 from diffhci.io.store.checkpoint import checkpoint_path, open_checkpoint
-from diffhci.io.store.folder import PathLike, check_destination
+from diffhci.io.store.folder import check_destination
 from diffhci.io.store.maps import as_maps, read_channels
 from diffhci.orbits.phase import lambert
 from diffhci.pipeline.epoch.reduce_fringes import with_fringes_reduced
 from diffhci.pipeline.inputs import check_independent, mean_and_sigma, value_range
 from diffhci.pipeline.orbit.background_star import background_drift_mas
+from diffhci.pipeline.orbit.keywords import SearchKeywords
 from diffhci.pipeline.orbit.search_plan import plan_search
 from diffhci.pipeline.orbit.search_result import Search, candidate_rows
 from diffhci.pipeline.result import Record
@@ -32,100 +34,56 @@ from diffhci.stacking.epochs import epoch_dates
 from diffhci.stacking.findings import find_tracks
 from diffhci.stacking.scoring.score import FLUX_SCATTER, SCORES, TrackScore
 
+_RECORDED = ("template", "flux_scatter", "loss", "grid", "north_deg", "radec_deg", "proper_motion_mas_yr")
 _MIN_NULLS = 10  # fewer could not fix the fit of their tail
 _LOSSES = (0.02, 0.6)  # a lower loss makes the bank too large, and with a higher one it misses planets
 
 
 @plain_units
-def search(
-    maps: Any,
-    *,
-    mass_msun: Any,
-    parallax_mas: Any,
-    sma_au: Any,
-    score: str | None = None,
-    template: Any = None,
-    flux_scatter: float | None = None,
-    phase_function: Callable[[jax.Array], jax.Array] | None = None,
-    nulls: int = 100,
-    injections: int = 0,
-    loss: float | None = None,
-    n_orbits: float | None = None,
-    grid: Sequence[int] | None = None,
-    prior: Any = None,
-    north_deg: Any = None,
-    radec_deg: Any = None,
-    proper_motion_mas_yr: Any = None,
-    checkpoint: PathLike | None = None,
-    seed: int = 0,
-    out: PathLike | None = None,
-    overwrite: bool = False,
-) -> Search:
+@takes(SearchKeywords)
+def search(given: SearchKeywords) -> Search:
     """Look for planets along Keplerian tracks, including those too faint for any one epoch.
-
-    Args:
-        maps: Likelihood maps of two or more epochs, or their paths. Maps of one date are its channels.
-            Interferometric files and :class:`Fringes` are reduced first, night by night.
-        mass_msun: The total mass: a value, or a value and its standard deviation. So is ``parallax_mas``.
-        sma_au: The lowest and highest semi-major axis.
-        score: ``common-flux``, ``free-flux``, ``hierarchical``, ``k-stacker``, ``reflected``, ``spectral``; or
-            ``auto``, the default, which shares a flux where the units allow it.
-        template: The planet's relative flux in each band: by name, or in order of first appearance, or as a file.
-        flux_scatter: For ``hierarchical``, the spread of the epochs' fluxes over their mean; 0.3 by default.
-        phase_function: For ``reflected``, a JAX function of the phase angle in radians; Lambert's by default.
-        nulls: How many searches of turned maps give the false-alarm probability; 0 skips it.
-        injections: How many planets are added and searched for, to measure the completeness.
-        loss: The share of a planet's S/N that the nearest trial orbit may lose, before refinement; 0.2 by default.
-        n_orbits: A number of trial orbits, in place of ``loss``.
-        grid: In place of either, a regular grid: how many values of sma, ecc, inc, aop, pan, tau and perhaps mass.
-        prior: Draws of any elements from outside data. Only the ranges that they span are searched.
-        north_deg: One angle for each of ``maps``, which is added to its position angles.
-        radec_deg: The star's coordinates. With ``proper_motion_mas_yr``, a background star is scored too.
-        checkpoint: The file from which an interrupted search resumes; ``checkpoint.npz`` in ``out`` by default.
-        out: A folder in which to save the result.
-        seed: Of every random choice.
-        overwrite: Whether to replace a result that is there.
 
     Returns:
         The distinct tracks, best first, each with its false-alarm probability; and the sources that only one
         epoch shows.
     """
-    check_destination(out, overwrite=overwrite)
-    score = "auto" if score is None else score
-    _check_counts(seed, nulls, injections)
-    n_orbits = int(n_orbits) if isinstance(n_orbits, float) and n_orbits.is_integer() else n_orbits
-    _check_bank(loss, n_orbits, grid)
-    _check_score(score, template, flux_scatter, phase_function)
-    star = mean_and_sigma(mass_msun, "mass_msun"), mean_and_sigma(parallax_mas, "parallax_mas")
-    record, sources = Record("search", seed), expand(maps)
-    record.add_inputs([*sources, prior, template])
-    maps = _maps_to_score(sources, north_deg, template, record)
-    scoring = TrackScore.named(score, maps, flux_scatter or FLUX_SCATTER)
-    phases = (phase_function or lambert) if score == "reflected" else None
+    check_destination(given.out, overwrite=given.overwrite)
+    score = "auto" if given.score is None else given.score
+    _check_counts(given.seed, given.nulls, given.injections)
+    if isinstance(n_orbits := given.n_orbits, float) and n_orbits.is_integer():
+        n_orbits = int(n_orbits)
+    _check_bank(given.loss, n_orbits, given.grid)
+    _check_score(score, given.template, given.flux_scatter, given.phase_function)
+    star = mean_and_sigma(given.mass_msun, "mass_msun"), mean_and_sigma(given.parallax_mas, "parallax_mas")
+    record, sources = Record("search", given.seed), expand(given.maps)
+    record.add_inputs([*sources, given.prior, given.template])
+    maps = _maps_to_score(sources, given.north_deg, given.template, record)
+    scoring = TrackScore.named(score, maps, given.flux_scatter or FLUX_SCATTER)
+    phases = (given.phase_function or lambert) if score == "reflected" else None
     if phases and not scoring.linear:
         raise InputError("A phase curve needs two or more epochs with one band and one unit.")
-    space = visible_space(maps, value_range(sma_au, "sma_au"), *star, phases)
-    draws = {} if prior is None else read_draws(prior)
+    space = visible_space(maps, value_range(given.sma_au, "sma_au"), *star, phases)
+    draws = {} if given.prior is None else read_draws(given.prior)
     _check_mass(draws.get("mtot_msun"), *star[0])
     space = narrowed(space, draws)
     drifts_mas = {"stationary": np.zeros((len(space.days), 2))}
-    if radec_deg is not None or proper_motion_mas_yr is not None:
+    if given.radec_deg is not None or given.proper_motion_mas_yr is not None:
         dates = epoch_dates(maps)[0]
-        drifts_mas["background"] = background_drift_mas(dates, star[1][0], radec_deg, proper_motion_mas_yr)
-    checkpoint = checkpoint_path(checkpoint, out)
+        drifts_mas["background"] = background_drift_mas(dates, star[1][0], given.radec_deg, given.proper_motion_mas_yr)
+    checkpoint = checkpoint_path(given.checkpoint, given.out)
     resumed = None if checkpoint is None else open_checkpoint(checkpoint)
 
-    record.settings = {"mass_msun": star[0], "parallax_mas": star[1], "sma_au": space.sma_range_au, "nulls": nulls}
-    record.settings |= {"score": score, "flux_model": scoring.describe()}
-    given = {"template": template, "flux_scatter": flux_scatter, "loss": loss, "grid": grid, "north_deg": north_deg}
-    given |= {"radec_deg": radec_deg, "proper_motion_mas_yr": proper_motion_mas_yr, "prior": list(draws) or None}
-    record.settings |= {name: value for name, value in given.items() if value is not None}
+    record.settings = {"mass_msun": star[0], "parallax_mas": star[1], "sma_au": space.sma_range_au}
+    record.settings |= {"nulls": given.nulls, "score": score, "flux_model": scoring.describe()}
+    stated = {name: getattr(given, name) for name in _RECORDED} | {"prior": list(draws) or None}
+    record.settings |= {name: value for name, value in stated.items() if value is not None}
     with jax.enable_x64(True):
         with record.timed("bank"):
-            bank: dict[str, Any] = {"loss": loss, "n_orbits": n_orbits, "grid": grid, "checkpoint": resumed}
-            searcher = plan_search(maps, scoring, space, record, searches=1 + nulls + injections, **bank)
+            bank: dict[str, Any] = {"loss": given.loss, "n_orbits": n_orbits, "grid": given.grid, "checkpoint": resumed}
+            searcher = plan_search(maps, scoring, space, record, searches=1 + given.nulls + given.injections, **bank)
         with record.timed("search"):
-            findings = find_tracks(searcher, maps, drifts_mas, nulls, seed)
+            findings = find_tracks(searcher, maps, drifts_mas, given.nulls, given.seed)
     record.diagnostics |= {"null_scores": findings.null_scores.round(3), "noise_tails": vars(findings.tails)}
     record.diagnostics["correlation_between_epochs"] = round(findings.persistence, 3)
     record.diagnostics["epoch_candidates"] = candidate_rows(findings, maps)
@@ -133,11 +91,11 @@ def search(
         if scale != 1:
             record.warn(f"The S/N of {m.name} {m.band} has a scatter of {scale:.2f}, not 1. Scores allow for that.")
     result = Search(findings.tracks, findings.null_scores, maps, record, findings=findings, searcher=searcher)
-    if injections:
+    if given.injections:
         with record.timed("injections"):
-            result = dataclasses.replace(result, injected=result.completeness(injections))
-    if out is not None:
-        result.save(out, overwrite=overwrite)
+            result = dataclasses.replace(result, injected=result.completeness(given.injections))
+    if given.out is not None:
+        result.save(given.out, overwrite=given.overwrite)
     if checkpoint is not None:
         checkpoint.unlink(missing_ok=True)
     return result

@@ -19,6 +19,7 @@ from diffhci.core.frames import Frames
 from diffhci.core.quantities import plain_units
 from diffhci.detection.sequence import AdiSequence, Cube
 from diffhci.detection.statistic import AbstractSubtraction
+from diffhci.speckles.keywords import RankKeywords
 from diffhci.speckles.method import AbstractMethod
 from diffhci.speckles.pca import RESOLVED, ranks, truncated_solve
 from diffhci.speckles.references import Choice, Protection
@@ -28,10 +29,9 @@ from diffhci.speckles.zones import Zones
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class AbstractKLIP(AbstractAnnularMethod):
+class AbstractKLIP(RankKeywords[int], AbstractAnnularMethod):
     """The options and the variants that KLIP and its forward-model matched filter share."""
 
-    rank: int | None = None
     forward_modelled: ClassVar[bool] = False
 
     def __post_init__(self) -> None:

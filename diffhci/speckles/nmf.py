@@ -17,6 +17,7 @@ from diffhci.core.checks import check_count
 from diffhci.detection.sequence import AdiSequence, Cube, traced
 from diffhci.detection.statistic import AbstractSubtraction
 from diffhci.speckles.each_channel import each_channel
+from diffhci.speckles.keywords import RankKeywords
 from diffhci.speckles.pca import ranks
 from diffhci.speckles.sequence_method import AbstractSubtractionMethod, Variant
 
@@ -25,7 +26,7 @@ _ROUNDS, _MOST_RANK = 40, 24  # they bound the time of the multiplicative update
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class NMF(AbstractSubtractionMethod):
+class NMF(RankKeywords[int], AbstractSubtractionMethod):
     """Subtract a non-negative matrix factorisation of the frames (``nmf``; Ren et al. 2018).
 
     The components are those of the reference stars, or else of a sequence of five frames or more with field rotation.
@@ -37,8 +38,6 @@ class NMF(AbstractSubtractionMethod):
     Examples:
         >>> result = dh.reduce(visit, method=dh.NMF(rank=3))
     """
-
-    rank: int | None = None
 
     def __post_init__(self) -> None:
         check_count(0, rank=self.rank)

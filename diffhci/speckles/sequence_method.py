@@ -17,6 +17,7 @@ from diffhci.detection.fitted_sequence import FittedSequence
 from diffhci.detection.sequence import AdiSequence
 from diffhci.detection.sources import KnownSources
 from diffhci.detection.statistic import AbstractSubtraction
+from diffhci.speckles.keywords import AnnulusKeywords
 from diffhci.speckles.method import AbstractMethod, Prepared, Recorder
 from diffhci.speckles.references import DIVERSITIES, Protection
 
@@ -98,12 +99,8 @@ class AbstractSubtractionMethod(AbstractSequenceMethod):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class AbstractAnnularMethod(AbstractSubtractionMethod):
+class AbstractAnnularMethod(AnnulusKeywords, AbstractSubtractionMethod):
     """A subtraction in annuli, from those reference frames in which a planet has moved far enough."""
-
-    protection_fwhm: float | None = None
-    annulus_fwhm: float | None = None
-    diversity: str | None = None
 
     def __post_init__(self) -> None:
         check_positive(annulus_fwhm=self.annulus_fwhm, protection_fwhm=self.protection_fwhm or None)

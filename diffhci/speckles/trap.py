@@ -16,6 +16,7 @@ from diffhci.detection.fitted_sequence import FittedSequence
 from diffhci.detection.sequence import AdiSequence
 from diffhci.detection.sources import KnownSources
 from diffhci.speckles.each_channel import each_channel
+from diffhci.speckles.keywords import RankKeywords
 from diffhci.speckles.klip import KlipSubtraction
 from diffhci.speckles.references import Protection
 from diffhci.speckles.sequence_method import AbstractSubtractionMethod, Variant
@@ -28,7 +29,7 @@ _BRIGHT_SNR = 7.0  # a source above this is taken out first, as it would enter o
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TRAP(AbstractSubtractionMethod):
+class TRAP(RankKeywords[int], AbstractSubtractionMethod):
     """Remove from each pixel the principal light curves of pixels that its planet never crosses (``trap``).
 
     This is the temporal model of Samland et al. (2021), which suits little field rotation. It needs five frames or
@@ -40,8 +41,6 @@ class TRAP(AbstractSubtractionMethod):
     Examples:
         >>> result = dh.reduce(visit, method=dh.TRAP(rank=4))
     """
-
-    rank: int | None = None
 
     def __post_init__(self) -> None:
         check_count(0, rank=self.rank)

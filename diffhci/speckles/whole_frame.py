@@ -18,6 +18,7 @@ from diffhci.core.errors import InputError
 from diffhci.core.frames import Frames
 from diffhci.core.radial import radial_scatter
 from diffhci.detection.spikes import find_spikes
+from diffhci.speckles.keywords import RankKeywords
 from diffhci.speckles.method import AbstractMethod, FrameInputs, Prepared, Recorder, frame_subtraction
 from diffhci.speckles.pca import ranks, truncated_solve
 
@@ -25,11 +26,10 @@ _matmul = functools.partial(jnp.matmul, precision="highest")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class WholeFrameKLIP(AbstractMethod[FrameInputs]):
+class WholeFrameKLIP(RankKeywords[int], AbstractMethod[FrameInputs]):
     """The form that :class:`KLIP` takes for frames with an instrument model."""
 
     name = "klip"
-    rank: int | None = None
 
     def prepare(self, inputs: FrameInputs, record: Recorder, /) -> Prepared:
         """Take the components from the reference stars if there are any, and otherwise from the rolls themselves."""

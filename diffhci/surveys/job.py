@@ -13,15 +13,17 @@ import numpy as np
 
 from diffhci.core.checks import check_count, numbers
 from diffhci.core.errors import InputError
+from diffhci.core.keywords import takes
 from diffhci.core.quantities import plain_units
 from diffhci.inference.evolution import Evolution
 from diffhci.io.paths import expand
-from diffhci.io.store.folder import PathLike, as_path
+from diffhci.io.store.folder import as_path
 from diffhci.pipeline.epoch.limit_options import LimitOptions
 from diffhci.pipeline.orbit.flux_models import Photometric
 from diffhci.pipeline.result import Record, log
 from diffhci.surveys.cluster import check_cluster, open_pool
 from diffhci.surveys.epoch import do_epoch
+from diffhci.surveys.keywords import SurveyKeywords
 from diffhci.surveys.masses import do_masses, masses_key
 from diffhci.surveys.members import Member, mark_duplicates
 from diffhci.surveys.occurrence import Occurrence
@@ -36,61 +38,32 @@ _MOST_NAMED = 3
 
 
 @plain_units
-def survey(
-    systems: PathLike | Sequence[PathLike],
-    *,
-    out: PathLike,
-    scheduler: Any = None,
-    workers: int | None = None,
-    nulls: int | None = None,
-    injections: int | None = None,
-    completeness: float = 0.95,
-    false_alarm_prob: float = 0.01,
-    sep_mas: Sequence[float] = (200, 500, 1000, 2000),
-    evolution: PathLike | Evolution | None = None,
-    mass_mjup: Sequence[float] = (1, 13),
-    sma_au: Sequence[float] = (10, 100),
-    slopes: Sequence[float] = (0, 0),
-    seed: int = 0,
-    overwrite: bool = False,
-) -> Survey:
+@takes(SurveyKeywords)
+def survey(given: SurveyKeywords) -> Survey:
     """Reduce every epoch of many systems, and infer how common planets are. Run again, it does only what is missing.
 
     A system that fails stops no other. Its cause is in the table, and the result's ``failed`` is then true.
 
-    Args:
-        systems: ``SYSTEM.toml`` files, or patterns.
-        out: The folder of the result and of all finished work. Every worker must see it, and the data.
-        scheduler: The address or scheduler file of a Dask cluster, or its ``Client`` or cluster object.
-        workers: Of the local cluster that is started otherwise; 0 does all in this process. By default there is one
-            for each GPU, or else for each core, as far as the memory allows.
-        nulls: With ``injections``, as for ``reduce``. These and the next two hold where an epoch has none of its own.
-        completeness: Of the limits in the table.
-        false_alarm_prob: For one epoch's whole field. Candidates pass this threshold, and limits refer to it.
-        sep_mas: Where the table gives limits.
-        evolution: A grid of magnitudes, in place of the one in each system's ``[evolution]``.
-        mass_mjup: With ``sma_au``, the box of planets whose rate is sought.
-        slopes: The powers of mass and of semi-major axis in the number of planets per unit of their logs.
-        overwrite: Whether to replace files in ``out`` that are not a survey's.
-        seed: Of every random choice.
+    Returns:
+        A row for each system, with its candidates and limits, and the posterior of the occurrence rate.
     """
-    check_cluster(scheduler, workers)
-    check_count(0, nulls=nulls)
+    check_cluster(given.scheduler, given.workers)
+    check_count(0, nulls=given.nulls)
     # A threshold for the whole field is what makes the number of false alarms known.
-    numbers(false_alarm_prob, "false_alarm_prob", [1], "a probability")
-    wanted = LimitOptions(completeness, false_alarm_prob, injections, seed)
-    settings: dict[str, Any] = {"nulls": nulls, "injections": wanted.count}
-    settings |= {"completeness": completeness, "false_alarm_prob": false_alarm_prob}
-    population, sep_mas = PlanetPopulation.of(mass_mjup, sma_au, slopes), _separations(sep_mas)
-    grid, folder, record = _grid(evolution), as_path(out).absolute(), Record("survey", seed)
-    members = [Member(file) for file in _files(systems, record)]
-    check_resumable(as_path(out), overwrite=overwrite)
+    numbers(given.false_alarm_prob, "false_alarm_prob", [1], "a probability")
+    wanted = LimitOptions(given.completeness, given.false_alarm_prob, given.injections, given.seed)
+    settings: dict[str, Any] = {"nulls": given.nulls, "injections": wanted.count}
+    settings |= {"completeness": given.completeness, "false_alarm_prob": given.false_alarm_prob}
+    population, sep_mas = PlanetPopulation.of(given.mass_mjup, given.sma_au, given.slopes), _separations(given.sep_mas)
+    grid, folder, record = _grid(given.evolution), as_path(given.out).absolute(), Record("survey", given.seed)
+    members = [Member(file) for file in _files(given.systems, record)]
+    check_resumable(as_path(given.out), overwrite=given.overwrite)
     record.settings = settings | population.labels() | {"evolution": getattr(grid, "name", None), "out": folder}
     (folder / EPOCHS).mkdir(parents=True, exist_ok=True)
 
-    with open_pool(scheduler, workers, folder / EPOCHS) as pool:
+    with open_pool(given.scheduler, given.workers, folder / EPOCHS) as pool:
         with record.timed("read"):
-            _plan(members, pool, {"settings": settings, "seed": seed, "grid": grid}, record)
+            _plan(members, pool, {"settings": settings, "seed": given.seed, "grid": grid}, record)
         with record.timed("epochs"):
             _do_epochs(members, pool, folder, record)
         for warning in mark_duplicates(members):
@@ -100,8 +73,8 @@ def survey(
     _report(members, record)
     occurrence, in_box, no_rate = _rate(members, population, record)
     result = Survey(survey_table(members, in_box, sep_mas), occurrence, no_rate, members, record)
-    check_resumable(as_path(out), overwrite=overwrite)  # hours may have passed
-    result.save(out, overwrite=True)
+    check_resumable(as_path(given.out), overwrite=given.overwrite)  # hours may have passed
+    result.save(given.out, overwrite=True)
     return result
 
 

@@ -6,6 +6,7 @@ import diffhci as dh
 from diffhci.core.models import read_model
 from diffhci.io.system import checked_epoch
 from diffhci.pipeline.fit import read_terms
+from diffhci.pipeline.orbit.keywords import TableKeywords
 from diffhci.pipeline.result import Record
 from diffhci.pipeline.system_epochs import read_epochs
 
@@ -145,7 +146,7 @@ def test_each_table_may_be_given_its_columns_and_units(read, tmp_path):
         grid = { file = "g.txt", columns = { mass = "m", age = "t" }, units = { mass = "Mjup", age = "Gyr" } }
     """
     system, (epoch,) = read(text)
-    (term,) = read_terms(Record("run", 0), **system.measured)
+    (term,) = read_terms(Record("run", 0), TableKeywords(**system.measured))
     assert [*term.epoch_mjd, *term.values_ms] == pytest.approx([55645.4, 55699.6, 12.3, -8.1], rel=1e-9)
     assert system.star.spectrum[0] == pytest.approx([1, 2])
     assert [*(curve := epoch.read_limits()).sep_mas, *curve.flux_limit] == pytest.approx([200, 500, 1e-2, 1e-4])

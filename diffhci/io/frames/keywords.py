@@ -5,7 +5,18 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from diffhci.core.keywords import FILE, FILES, FLAG, NAME, NUMBER, NUMBERS_OR_FILE, PAIR, about, number_or_path, option
+from diffhci.core.keywords import (
+    FILE,
+    FILES,
+    FLAG,
+    NAME,
+    NUMBER,
+    NUMBERS_OR_FILE,
+    PAIR,
+    number_or_path,
+    option,
+    required,
+)
 from diffhci.io.store.folder import PathLike
 
 header_option = functools.partial(option, group="for what a header lacks")
@@ -66,13 +77,11 @@ class FrameKeywords(FileKeywords):
 class ReadKeywords(FrameKeywords):
     """The arguments of ``read``."""
 
-    science: Any = dataclasses.field(
-        metadata=about(
-            {"nargs": "+", "metavar": "SCIENCE"},
-            "Files, patterns or folders. JWST's are sorted by their headers into science, references and backgrounds. "
-            "Among others, the angles, wavelengths and PSF are known by their names.",
-            "Or arrays ``[frame, y, x]``, :class:`Frames` or a :class:`Visit`.",
-        )
+    science: Any = required(
+        {"nargs": "+", "metavar": "SCIENCE"},
+        "Files, patterns or folders. JWST's are sorted by their headers into science, references and backgrounds. "
+        "Among others, the angles, wavelengths and PSF are known by their names.",
+        python="Or arrays ``[frame, y, x]``, :class:`Frames` or a :class:`Visit`.",
     )
     _: dataclasses.KW_ONLY
     reference: Any = option(FILES, "Frames of other stars, in the same forms as the science frames.")

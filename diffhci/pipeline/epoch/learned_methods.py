@@ -16,7 +16,6 @@ from diffhci.detection.sequence import AdiSequence
 from diffhci.detection.sources import KnownSources
 from diffhci.io.store.checkpoint import StageCheckpoint
 from diffhci.io.store.detector import detector_file, read_detector
-from diffhci.io.store.folder import PathLike
 from diffhci.learned.data_sources import Archive, DataSource, OwnNulls, Simulations
 from diffhci.learned.designs import DESIGNS
 from diffhci.learned.detector import Detector, Domain
@@ -27,6 +26,7 @@ from diffhci.learned.split import Role, fingerprint, held_out, stream
 from diffhci.learned.trainer import Trainer, pairs_for
 from diffhci.pipeline.epoch.limit_options import LimitOptions
 from diffhci.pipeline.result import Record
+from diffhci.speckles.keywords import ArchiveKeywords, TrainingKeywords
 from diffhci.speckles.klip import KLIP
 from diffhci.speckles.method import Prepared, ReadArchive, Recorder
 from diffhci.speckles.paco import PACO
@@ -41,7 +41,7 @@ _MEASURED_SNR = 3.0  # a candidate below this in the Gaussian model gets a warni
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class AbstractLearnedMethod(AbstractSequenceMethod):
+class AbstractLearnedMethod(TrainingKeywords, AbstractSequenceMethod):
     """A neural network that ranks the candidates of a Gaussian model. Its name is that of its row in ``DESIGNS``.
 
     Attributes:
@@ -50,9 +50,6 @@ class AbstractLearnedMethod(AbstractSequenceMethod):
 
     exclusive = "has a score of its own"
     gaussian: ClassVar[AbstractSequenceMethod]
-    detector: Detector | PathLike | None = None
-    steps: int | None = None
-    checkpoint: PathLike | None = None
 
     def __post_init__(self) -> None:
         check_count(1, steps=self.steps)
@@ -163,7 +160,7 @@ class DeepPACO(AbstractLearnedMethod):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ModelAndCo(AbstractLearnedMethod):
+class ModelAndCo(ArchiveKeywords, AbstractLearnedMethod):
     """Rank TRAP's candidates by a network that has learnt the speckles of other observations (``model-and-co``).
 
     It takes one channel of eight frames or more.
@@ -180,7 +177,6 @@ class ModelAndCo(AbstractLearnedMethod):
     """
 
     name, gaussian = "model-and-co", TRAP()
-    archive: Any = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
