@@ -35,6 +35,7 @@ from diffhci.speckles.trap import find_bright_sources
 
 _RADIUS_FWHM, _MOST_RADIUS = 0.85, 5.2  # a patch holds a PSF's core; a wider one, in pixels, is sampled sparsely
 _TILE = 64  # bounds the working memory
+_SPLINE_REACH = 6  # in pixels; a cubic spline gives one further off a weight of under 1e-3
 _MOST_POOL = 8  # short sequences pool neighbouring patches, over no more than this many pixels a side
 _LEAST_SHRINKAGE = 1e-3  # keeps every covariance invertible in float32
 
@@ -161,8 +162,9 @@ class PacoFilter:
         return sequence.psf_unit * sequence.static_on_sky(information, (self._amounts / self._levels) ** 2 + 1e-30)
 
     def _scan(self, sequence: AdiSequence, cube: Cube, means: Any, filters: Array, points_mas: np.ndarray) -> Any:
-        side, wanted = self._tiles(points_mas)
-        (top, left), (bottom, right) = side * np.min(wanted, axis=0), side * (np.max(wanted, axis=0) + 1)
+        side, reach, wanted = self._side, self._patch.reach, np.argwhere(self._near(points_mas))
+        top, left = (wanted.min(axis=0) - reach).clip(min=0) // side * side  # whole tiles, so that few shapes compile
+        bottom, right = ((wanted.max(axis=0) + reach) // side + 1) * side
         window, corner = np.s_[..., top:bottom, left:right], np.float32([[0, 0], [0, 0], [left, top]])
         filters, amounts = filters[window], self._amounts / self._levels**2
         sums: list[Any] = [0] * len(means)
@@ -181,43 +183,45 @@ class PacoFilter:
         precision = (self._levels**-2).reshape(len(sequence.channels), -1)
         shares = (precision / precision.sum(axis=1, keepdims=True))[:, None]
         means = matmul(shares, cube.reshape(*precision.shape, -1)).reshape(sequence.usable.shape)
-        side, wanted = self._tiles(points_mas)
-        tiles = {}
+        near, pool, side = self._near(points_mas), self._patch.pool, self._side
+        counts = [-(-n // side) for n in near.shape]
+        blocks = np.pad(near, [(0, -n % side) for n in near.shape]).reshape(
+            counts[0], -1, pool, counts[1], side // pool, pool
+        )
+        blocks, tiles = blocks.any(axis=(2, 5)).swapaxes(1, 2), {}
+        wanted = np.argwhere(blocks.any(axis=(2, 3))).tolist()
         for row, column in track(wanted, "Learning covariances") if len(wanted) > 16 else wanted:
-            ranges = [np.arange(-reach, side + reach) + side * k for k in (row, column)]
-            starts = [max(int(r[0]), 0) for r in ranges]
-            window = np.s_[:, starts[0] : ranges[0][-1] + 1, starts[1] : ranges[1][-1] + 1]
-            pads = [
-                (0, 0),
-                *(
-                    (int(start - r[0]), max(int(r[-1]) + 1 - n, 0))
-                    for start, r, n in zip(starts, ranges, cube.shape[1:], strict=True)
-                ),
-            ]
+            starts, shape = side * np.array([row, column]) - reach, np.array(near.shape)
+            ends = starts + side + 2 * reach
+            window = np.s_[:, max(starts[0], 0) : ends[0], max(starts[1], 0) : ends[1]]
+            pads = [(0, 0), *np.c_[-starts, ends - shape].clip(min=0).tolist()]
             parts = (xp.pad(array[window], pads) for array in (cube, means))
-            tiles[row, column] = jax.block_until_ready(_filters(*parts, self._levels, self._templates, self._patch))
-        pool, counts = self._patch.pool, [-(-n // side) for n in cube.shape[1:]]
+            filters = _filters(*parts, blocks[row, column], self._levels, self._templates, self._patch)
+            tiles[row, column] = jax.block_until_ready(filters)
         empty = np.zeros((*self._templates.shape, side // pool, side // pool), np.float32)
         filters = xp.block(
             [[tiles.pop((row, column), empty) for column in range(counts[1])] for row in range(counts[0])]
         )
         return means, _between_blocks(filters, pool, cube.shape[1:])
 
-    def _tiles(self, points_mas: np.ndarray | None) -> tuple[int, list[tuple[int, int]]]:
-        """Return the side of the tiles into which the frames are cut, and those that the points' paths come near."""
-        sequence, longest = self._sequence, max(self._sequence.frames.shape)
-        side = self._patch.pool * -(-longest // -(-longest // _TILE) // self._patch.pool)
+    @property
+    def _side(self) -> int:
+        """The side of the tiles into which the frames are cut."""
+        longest = max(self._sequence.frames.shape)
+        return self._patch.pool * -(-longest // -(-longest // _TILE) // self._patch.pool)
+
+    def _near(self, points_mas: np.ndarray | None) -> np.ndarray:
+        """Return a mask of the pixels whose filters are read along the points' paths, or anywhere in the field."""
+        sequence = self._sequence
         near = (
             sequence.radii_px
-            < sequence.outer_mas * sequence.channels.zoom.max() / sequence.frames.pixel_scale_mas[0] + sequence.fwhm_px
+            < sequence.outer_mas * sequence.channels.zoom.max() / sequence.frames.pixel_scale_mas[0] + 1
         )
         if points_mas is not None and len(points_mas) * len(sequence.frames) < near.size:
             x, y = np.moveaxis(sequence.frames.pixel(points_mas[:, None]), -1, 0).round().astype(int)
             near = np.zeros(near.shape, bool)
             near[y.clip(0, near.shape[0] - 1), x.clip(0, near.shape[1] - 1)] = True
-            near = ndimage.maximum_filter(near, 15 + 2 * self._patch.reach)
-        rows, columns = np.nonzero(near)
-        return side, [divmod(k, longest) for k in np.unique(rows // side * longest + columns // side).tolist()]
+        return ndimage.maximum_filter(near, 2 * (_SPLINE_REACH + self._patch.pool) + 1)
 
 
 def _fingerprint(cube: np.ndarray) -> bytes:
@@ -260,8 +264,13 @@ def _pairs(patch: Patch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 @jax.jit(static_argnames="patch")
-def _filters(tile: Cube, means: Array, levels: Array, templates: Array, patch: Patch) -> Float[Array, "term pixel y x"]:
-    """Return the inverse shrunk covariance times the templates, in a tile that has a margin of the patch's reach."""
+def _filters(
+    tile: Cube, means: Array, wanted: Array, levels: Array, templates: Array, patch: Patch
+) -> Float[Array, "term pixel y x"]:
+    """Return the inverse shrunk covariance times the templates, in a tile that has a margin of the patch's reach.
+
+    They may be zero outside the ``wanted`` blocks of pooled patches.
+    """
     (lags, index, firsts), reach, (count, wide, _), pool = _pairs(patch), patch.reach, tile.shape, patch.pool
     side = (wide - 2 * reach) // pool
     centred = (tile.reshape(len(means), -1, wide, wide) - means[:, None]).reshape(tile.shape) / levels[:, None, None]
@@ -279,8 +288,8 @@ def _filters(tile: Cube, means: Array, levels: Array, templates: Array, patch: P
     entries, eye = (firsts @ [wide, 1]) * len(lags) + index, np.eye(len(index), dtype=np.float32)
     samples = count * pool
 
-    def solved(row: Array) -> Array:
-        middles = ((pool * row + reach) * wide + reach + pool * jnp.arange(side)) * len(lags)
+    def solved(blocks: Array) -> Array:
+        middles = ((pool * (blocks // side) + reach) * wide + reach + pool * (blocks % side)) * len(lags)
         sample = products.at[middles[:, None, None] + entries].get(
             mode="promise_in_bounds", wrap_negative_indices=False
         )
@@ -292,7 +301,14 @@ def _filters(tile: Cube, means: Array, levels: Array, templates: Array, patch: P
         factor = jax.lax.linalg.cholesky(covariance, symmetrize_input=False)
         return linalg.cho_solve((factor, True), jnp.broadcast_to(templates.T, (side, *templates.T.shape)))
 
-    return each(solved, jnp.arange(side)).transpose(3, 2, 0, 1) / unit
+    def if_wanted(blocks: Array) -> Array:
+        return jax.lax.cond(
+            wanted.ravel()[blocks[0]], solved, lambda _: jnp.zeros((side, *templates.T.shape), "f4"), blocks
+        )
+
+    order = jnp.argsort(~wanted.ravel())
+    filters = each(if_wanted, order.reshape(side, side)).reshape(side**2, -1)[jnp.argsort(order)]
+    return filters.reshape(side, side, *templates.T.shape).transpose(3, 2, 0, 1) / unit
 
 
 @jax.jit(static_argnames=("pool", "shape"))
