@@ -12,7 +12,7 @@ from jaxtyping import Float
 from diffhci.core.checks import unmasked
 from diffhci.core.errors import InputError
 from diffhci.core.quantities import plain, plain_units
-from diffhci.core.sky import offset_from_pixel, pixel_from_offset, pixel_positions
+from diffhci.core.sky import offset_from_pixel, pixel_from_offset, pixel_positions, room_px
 from diffhci.core.spline import fill_from_nearest, resample
 
 _PER_FRAME = ("data", "sigma", "angle_deg", "star_xy", "epoch_mjd", "distortion")
@@ -152,8 +152,7 @@ class Frames(eqx.Module):
     @property
     def room_px(self) -> float:
         """The distance from the star's mean position to the nearest edge, in pixels."""
-        star_xy = self.star_xy.mean(axis=0)
-        return float(np.minimum(star_xy, np.array(self.shape[::-1]) - 1 - star_xy).min())
+        return room_px(self.star_xy.mean(axis=0), self.shape)
 
     def whiten(self, residual: Any) -> Any:
         """Return a residual in units of ``sigma``; zero at bad pixels."""

@@ -64,6 +64,11 @@ def polar_axes(offsets_mas: np.ndarray) -> np.ndarray:
     return offset_from_polar(1.0, polar_from_offset(offsets_mas)[1][:, None] + np.array([0, 90]))
 
 
+def room_px(xy: np.ndarray, shape: tuple[int, ...]) -> float:
+    """Return the distance from the pixel ``(x, y)`` to the nearest edge of an image."""
+    return float(np.minimum(xy, np.array([shape[-1], shape[-2]]) - 1 - xy).min())
+
+
 def pixel_positions(shape: tuple[int, ...]) -> np.ndarray:
     """Return the ``(x, y)`` of every pixel of an image, shaped ``[y, x, 2]``."""
     return np.stack(np.meshgrid(np.arange(shape[-1]), np.arange(shape[-2])), axis=-1).astype(float)

@@ -1,7 +1,6 @@
 """The star's pixel in each frame and its error, from its halo, its core, satellite spots or an optical model."""
 
 import contextlib
-from collections.abc import Callable
 
 import numpy as np
 from scipy import ndimage, optimize
@@ -9,7 +8,7 @@ from scipy import ndimage, optimize
 from diffhci.core.errors import InputError
 from diffhci.core.frames import Frames
 from diffhci.core.progress import track
-from diffhci.core.sky import pixel_positions
+from diffhci.core.sky import pixel_positions, room_px
 from diffhci.core.spline import resample
 from diffhci.optics.instrument import Instrument
 from diffhci.preparation.halo_centre import STATED_PX, Centre, checked_centre
@@ -67,7 +66,7 @@ def by_registration(
     Returns:
         The star's (x, y) in each frame, and the error of their mean on each axis, in pixels.
     """
-    reach = min(int(9 * fwhm_px), int(min(*guess_xy, *(np.array(cube.shape[:0:-1]) - 1 - guess_xy))))
+    reach = min(int(9 * fwhm_px), int(room_px(guess_xy, cube.shape)))
     corner = guess_xy.astype(int) - reach
     window = np.s_[..., corner[1] : corner[1] + 2 * reach + 1, corner[0] : corner[0] + 2 * reach + 1]
     frames, clear = cube[window], ndimage.binary_erosion(usable[window], iterations=2)
@@ -91,19 +90,16 @@ def _at(spline: np.ndarray, xy: np.ndarray) -> np.ndarray:
 def _shift(frame: np.ndarray, model: np.ndarray, xy: np.ndarray) -> np.ndarray:
     """Return the shift at which the frame best matches ``model`` at the pixels ``xy``, whatever its level."""
     spline, wanted = ndimage.spline_filter(frame), _standardised(model)
-    return _best(lambda shift: _standardised(_at(spline, xy + shift)) - wanted, np.zeros(2))
+
+    def residuals(moved: np.ndarray) -> np.ndarray:
+        return _standardised(_at(spline, xy + moved - 1)) - wanted
+
+    # The steps are relative, so the fit starts from one. Under Cauchy's loss a companion counts for little.
+    return optimize.least_squares(residuals, np.ones(2), diff_step=1e-3, xtol=1e-3, loss="cauchy", f_scale=0.3).x - 1
 
 
 def _standardised(values: np.ndarray) -> np.ndarray:
     return (values - values.mean()) / values.std()
-
-
-def _best(residuals: Callable[[np.ndarray], np.ndarray], start_xy: np.ndarray) -> np.ndarray:
-    """Return the position near ``start_xy`` that minimises the residuals, among which a companion counts for little."""
-    fit = optimize.least_squares(
-        lambda s: residuals(start_xy + s - 1), np.ones(2), diff_step=1e-3, xtol=1e-3, loss="cauchy", f_scale=0.3
-    )
-    return start_xy + fit.x - 1
 
 
 def by_spots(cube: np.ndarray, guess_xy: np.ndarray, radius_px: float, fwhm_px: float) -> tuple[np.ndarray, float]:

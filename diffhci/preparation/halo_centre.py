@@ -12,6 +12,7 @@ from jaxtyping import Float
 from scipy import ndimage, special
 
 from diffhci.core.radial import robust_scatter
+from diffhci.core.sky import room_px
 from diffhci.stats.mixture import MixturePosterior, ScaleMixture
 
 STATED_PX = ScaleMixture(widths=(0.15, 1.5, 8.0), chances=(0.85, 0.147, 0.003))
@@ -97,8 +98,7 @@ def checked_centre(
 
 def _ring_offsets(image: np.ndarray, xy: np.ndarray, fwhm_px: float) -> tuple[np.ndarray, np.ndarray]:
     """Return the offset of the halo from ``xy`` in each ring that has a slope; and its variance."""
-    room_px = min(*xy, *(np.array(image.shape[::-1]) - 1 - xy))
-    if (count := int((min(_REACH_FWHM, room_px / fwhm_px) - _FIRST_FWHM) / _RING_FWHM)) < 1:
+    if (count := int((min(_REACH_FWHM, room_px(xy, image.shape) / fwhm_px) - _FIRST_FWHM) / _RING_FWHM)) < 1:
         return np.zeros((0, 2)), np.zeros(0)
     radii_px = (_FIRST_FWHM + _RING_FWHM * (np.arange(count * _CIRCLES) + 0.5) / _CIRCLES) * fwhm_px
     places = complex(*xy) + radii_px[:, None] * np.exp(2j * np.pi * np.arange(_AZIMUTHS) / _AZIMUTHS)
