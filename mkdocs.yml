@@ -55,6 +55,7 @@ nav:
       - reduce.md
       - flip.md
       - sequences.md
+      - discs.md
       - calibration-errors.md
       - learned.md
       - interferometry.md

@@ -49,6 +49,7 @@ from .orbits.planet import Planet as Planet
 from .pipeline.calibrate import Calibration as Calibration
 from .pipeline.calibrate import calibrate as calibrate
 from .pipeline.demo import demo as demo
+from .pipeline.epoch.extended_light import ExtendedLight as ExtendedLight
 from .pipeline.epoch.free_flux import FreeFlux as FreeFlux
 from .pipeline.epoch.learned_methods import CNN as CNN
 from .pipeline.epoch.learned_methods import SODINN as SODINN

@@ -1,5 +1,6 @@
 """Derotation of frames by cubic B-splines, which keep flux and position, and which JAX can differentiate."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
+from scipy import fft
 
 from diffhci.core.device import each, sum_of_each
 from diffhci.core.frames import Frames
@@ -99,3 +101,22 @@ def on_frames(sky: Float[Any, "y x"], scale_mas: float, placements: Placement, s
         return spline_at(spline, middle_x - (d * x - c * y) / size, middle_y + (a * y - b * x) / size).reshape(shape)
 
     return each(one, placements)
+
+
+@jax.jit(static_argnames="shape")
+def spread(fluxes: Any, offsets_mas: Any, placements: Placement, shape: tuple[int, int]) -> Float[Array, "frame y x"]:
+    """Share the fluxes at some sky offsets among each frame's pixels. It is the adjoint of :func:`summed`."""
+    total = functools.partial(summed, placements=placements, offsets_mas=offsets_mas.reshape(-1, 2))
+    return jax.vjp(total, jnp.zeros((len(placements), *shape), "f4"))[1](fluxes.ravel())[0]
+
+
+@jax.jit(static_argnames="summed")
+def blurred(
+    images: Float[Any, "*image y x"], kernels: Float[Any, "#image height width"], summed: bool = False
+) -> Array:
+    """Convolve images with centred kernels of odd sides. If ``summed``, add up the results along the kernels' axis."""
+    halves, shape = [side // 2 for side in kernels.shape[1:]], images.shape[-2:]
+    size = [fft.next_fast_len(max(n + half, 2 * half + 1), real=True) for n, half in zip(shape, halves, strict=True)]
+    spectra = jnp.fft.rfft2(images, size) * jnp.fft.rfft2(kernels, size)
+    whole = jnp.fft.irfft2(spectra.sum(axis=-3) if summed else spectra, size)
+    return whole[..., halves[0] : halves[0] + shape[0], halves[1] : halves[1] + shape[1]]

@@ -5,14 +5,16 @@ import math
 from typing import Any
 
 import numpy as np
+from scipy import ndimage
 
 from diffhci.core.likelihood_map import LikelihoodMap
 from diffhci.core.quantities import plain_units
 from diffhci.core.sky import offset_from_polar, polar_axes, polar_from_offset
 from diffhci.core.tails import significance
+from diffhci.detection.extended.light import FittedLight
 from diffhci.detection.fitted_model import AbstractFittedModel
 from diffhci.detection.sources import Sources, peak_offset
-from diffhci.stats.false_alarm import AbstractLookElsewhere
+from diffhci.stats.false_alarm import DETECTED_BELOW, AbstractLookElsewhere
 
 LISTED_BELOW = 0.5  # a peak is listed while noise is less likely than not to match it somewhere
 MAX_FAINT = 10  # the most peaks that are listed without a fit in the frames
@@ -28,7 +30,8 @@ class Candidate:
     Attributes:
         flux: In the map's unit.
         sep_pa_corr: The correlation of the errors of separation and position angle.
-        false_alarm_prob: That noise gives so high a peak anywhere in the field.
+        false_alarm_prob: That noise, or a clump of any extended light, gives so high a peak anywhere in the field.
+        kind: ``point``; or ``extended``, for the brightest part of a disc or a galaxy and for a likely clump of it.
     """
 
     sep_mas: float
@@ -40,6 +43,7 @@ class Candidate:
     sep_pa_corr: float
     snr: float
     false_alarm_prob: float
+    kind: str = dataclasses.field(default="point", kw_only=True)
 
     @property
     def offset_mas(self) -> np.ndarray:
@@ -69,14 +73,43 @@ def list_candidates(
     for _ in range(MAX_FAINT):
         discounted = empty.significance / np.hypot(1, template_error)
         index = int(np.nanargmax(discounted))
-        if found and trials.false_alarm_prob(discounted.flat[index]) > LISTED_BELOW:
+        chance = trials.false_alarm_prob(discounted.flat[index])
+        if chance > LISTED_BELOW and any(own.false_alarm_prob <= chance for own in found):
             break
         offset_mas = peak_offset(empty.snr, model.field.grid, index)
         flux = float(empty.flux_at(offset_mas))
         found.append(describe(empty, offset_mas, flux, bright, model, trials))
+        if chance > LISTED_BELOW:
+            break
         empty = empty.without(offset_mas, flux)
     best, *others = sorted(found, key=lambda candidate: (candidate.false_alarm_prob, -candidate.snr))
     return [best, *(candidate for candidate in others if candidate.false_alarm_prob < LISTED_BELOW)]
+
+
+def with_kinds(
+    peaks: list[Candidate], empty: LikelihoodMap, extended: FittedLight | None, confused: np.ndarray
+) -> list[Candidate]:
+    """Mark the peaks that a clump explains, and add the brightest part of each patch of extended light.
+
+    Such a part is no planet, so its false-alarm probability is one. Its flux is that within one PSF.
+    """
+    if extended is None:
+        return peaks
+    clumps = [own.false_alarm_prob > DETECTED_BELOW and empty.at(confused * 1.0, own.offset_mas) > 0.5 for own in peaks]
+    found = [
+        dataclasses.replace(own, kind="extended") if clump else own for own, clump in zip(peaks, clumps, strict=True)
+    ]
+    noise = extended.error(empty.sigma)
+    snr = np.nan_to_num(extended.in_beam / noise)
+    patches, count = ndimage.label(snr > min(1, snr.max() / 2))
+    for place in sorted(ndimage.maximum_position(snr, patches, range(1, count + 1)), key=lambda yx: -snr[yx])[
+        :MAX_FAINT
+    ]:
+        (sep_mas, pa_deg), error_mas = polar_from_offset(empty.grid.offsets_mas()[place]), empty.fwhm_mas / 2
+        errors = error_mas, math.degrees(error_mas / sep_mas), noise[place], 0
+        values = sep_mas, pa_deg, extended.in_beam[place], *errors, snr[place], 1
+        found.append(Candidate(*map(float, values), kind="extended"))
+    return found
 
 
 def describe(

@@ -19,13 +19,15 @@ from diffhci.core.likelihood_map import LikelihoodMap, PointResponse
 from diffhci.core.sky import SkyGrid, offset_from_polar
 from diffhci.core.spline import resample
 from diffhci.core.tails import significance
-from diffhci.detection.candidates import Candidate, list_candidates
-from diffhci.detection.extended import confusion
+from diffhci.detection.candidates import Candidate, list_candidates, with_kinds
+from diffhci.detection.extended.light import FittedLight
+from diffhci.detection.extended.search import fit_extended, plainly_extended, suspects
 from diffhci.detection.field import Field
 from diffhci.detection.fitted_model import AbstractFittedModel, Learn, SourceFit
 from diffhci.detection.frozen_filter import FrozenFilter
 from diffhci.detection.recovery import Recovery, measure_recovery
 from diffhci.detection.sources import KnownSources, Sources, fractional
+from diffhci.scene.disc import Disc
 from diffhci.stats.false_alarm import AbstractLookElsewhere, FieldLookElsewhere
 from diffhci.stats.rescale import Rescaling, rescale
 
@@ -34,6 +36,7 @@ _STAMP_FWHM = 12  # holds the side lobes of JWST's Lyot stops
 # Where the noise has tails of fewer than ten degrees of freedom, a fitted source below this significance may be a
 # speckle. To leave it out of the noise would hide those tails.
 _HEAVY_TAILS, _SURE_SIGMA = 0.1, 4.5
+_CLUMP_SIGMA = 2.5  # on extended light a higher residual is more likely a clump, and says nothing of the noise
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,7 +49,8 @@ class Detection:
         sources: Those that were fitted in the frames and left out of the noise.
         covariances: Of each one's flux, east and north: that due to noise, and that due to its template.
         unseen_sources: Others that were fitted, at places that the map leaves out.
-        extended: Where there is light that is no point source. It counts as noise.
+        extended: Any light that is no point source. The model's frames lack it.
+        confused: Where that light adds more to a point source's error than the noise does.
         start: The sources that were known when the method was last set up.
         labels: Fields of the map that the data do not give.
         nulls: Maps of the same noise with no planet, which joined the estimate of its tails.
@@ -66,7 +70,8 @@ class Detection:
     sources: Sources
     covariances: Float[np.ndarray, "source 2 3 3"]
     unseen_sources: Sources
-    extended: np.ndarray
+    extended: FittedLight | None
+    confused: np.ndarray
     converged: bool
     start: KnownSources
     labels: Mapping[str, Any]
@@ -82,9 +87,18 @@ class Detection:
 
     @functools.cached_property
     def residual_image(self) -> np.ndarray | None:
-        """The residual image on the map's grid, with the sources in it, if the method makes one."""
+        """The residual image on the map's grid, with all the fitted light in it, if the method makes one."""
         with jax.enable_x64(False):
-            return self.model.image()
+            light = self.model.light(self.all_sources)
+            light += self.extended_frames
+            return self.model.image(light)
+
+    @functools.cached_property
+    def extended_frames(self) -> Any:
+        """The extended light in the frames, or zero."""
+        with on_host():
+            field = self.model.field
+            return 0.0 if self.extended is None else field.frames.good * np.asarray(field.light_of(self.extended.image))
 
     def without_fitted(self) -> Frames:
         """Return the frames less all the fitted sources."""
@@ -112,14 +126,14 @@ class Detection:
     def rerun(self, frames: Frames, added: Sources | None = None) -> Detection:
         """Reduce these frames, with faint changes or with the ``added`` sources, by the same settings and throughput.
 
-        The same frames give the very same result.
+        The same frames give the very same result. Like the model's own, they lack any extended light.
         """
         known = self.start if added is None else self.start.with_rows(np.vstack([self.start.rows, added]))
-        learn, expected = self.model.on(frames), len(self.all_sources)
-        return self._counted(detect(learn, self.model.field, known, self.labels, nulls=self.nulls, expected=expected))
+        fit, known = _with_sources(self.model.on(frames), known, expected=len(self.all_sources))
+        return self._counted(calibrated(fit, self.extended, known, self.labels, self.nulls))
 
     def afresh(self, frames: Frames, known: KnownSources) -> Detection:
-        """Do the same for frames that need not hold these sources, nor this noise."""
+        """Do the same for frames that need not hold these sources, this extended light or this noise."""
         return self._counted(detect(self.model.on(frames), self.model.field, known, self.labels))
 
     def _counted(self, again: Detection) -> Detection:
@@ -132,50 +146,76 @@ class Detection:
     def refitted(self, model: AbstractFittedModel) -> Detection:
         """Fit the clear peaks of another filter's frames at once, and calibrate its map as this one was."""
         model = dataclasses.replace(model, exact_template=True)
-        return calibrated(model.fit_sources(model.clear_peaks()), KnownSources(), self.labels, self.nulls)
+        return calibrated(
+            model.fit_sources(model.clear_peaks()), self.extended, KnownSources(), self.labels, self.nulls
+        )
 
     def with_nulls(self, nulls: Sequence[np.ndarray]) -> Detection:
         """Calibrate the map again, with these null maps in the estimate of its tails."""
-        return calibrated(SourceFit(self.model, self.extended, self.converged), self.start, self.labels, nulls)
+        return calibrated(SourceFit(self.model, self.converged), self.extended, self.start, self.labels, nulls)
 
     def counting(self, trials: AbstractLookElsewhere) -> Detection:
         """Return the detection with false-alarm probabilities that use this look-elsewhere correction."""
-        candidates = list_candidates(
-            self.empty, self.sources, self.covariances, self.template_error, self.model, trials
-        )
+        listed = list_candidates(self.empty, self.sources, self.covariances, self.template_error, self.model, trials)
+        candidates = with_kinds(listed, self.empty, self.extended, self.confused)
         return dataclasses.replace(self, trials=trials, candidates=candidates)
 
 
 def detect(
-    learn: Learn, field: Field, known: KnownSources, labels: Mapping[str, Any],
-    *, nulls: Sequence[np.ndarray] = (), expected: int = 0, fit_psf: bool = False,
-) -> Detection:  # fmt: skip
-    """Fit the method, fit the bright sources through it, and calibrate the map on what is left.
+    learn: Learn, field: Field, known: KnownSources, labels: Mapping[str, Any], *, fit_psf: bool = False
+) -> Detection:
+    """Fit the method, fit the bright sources and any extended light through it, and calibrate the map on what is left.
 
-    ``known`` are sources to start from. The method is fitted again if more are found than those, and than ``expected``.
-    With ``fit_psf``, it is fitted once more if the sources show another shape than the PSF's.
+    ``known`` are sources to start from. With ``fit_psf``, they may give the PSF another shape, unless there is
+    extended light, whose remains would have a say in it.
     """
     if not field.seen.any():
         raise InputError("No position round the star has enough good pixels to search.")
-    fit = learn(known).fit_sources(known.rows)
-    if len(fit.model.sources) > max(len(known.rows), expected):
-        known = fit.model.known
+    fit, known = _with_sources(learn, known, halt=plainly_extended)
+    shaped = fit.model.with_fitted_psf() if fit_psf and not fit.halted else None
+    # What a wrong PSF leaves is like blobs, so until it has been put right only rings are tried.
+    seeds = [own for own in suspects(fit.model) if shaped is None or isinstance(own, Disc)]
+    found = fit_extended(learn, fit.model, seeds, gently=True)
+    if found is None and fit.halted:
+        fit, known = _with_sources(learn, fit.model.known)
+        shaped = fit.model.with_fitted_psf() if fit_psf else None
+    if found is None and shaped is not None:
         del fit  # a model may be as large as the frames
-        fit = learn(known).fit_sources(known.rows)
-    if fit_psf and (shaped := fit.model.with_fitted_psf()) is not None:
-        del fit
         fit = learn(known := shaped).fit_sources(shaped.rows)
-    return calibrated(fit, known, labels, nulls)
+        found = fit_extended(learn, fit.model, suspects(fit.model), gently=False)
+    if found is None:
+        return calibrated(fit, None, known, labels, ())
+    fit, known = _with_sources(found.learn, found.known)
+    return calibrated(fit, found.light, known._replace(extended=None), labels, ())
+
+
+def _with_sources(
+    learn: Learn, known: KnownSources, *, expected: int = 0, halt: Callable[[Any], bool] = lambda _: False
+) -> tuple[SourceFit, KnownSources]:
+    """Fit the method and the bright sources. Also return those that were known when the method was last fitted.
+
+    It is fitted again if more are found than were ``known`` or ``expected``.
+    """
+    fit = learn(known).fit_sources(known.rows, halt=halt)
+    if len(fit.model.sources) > max(len(known.rows), expected) and not fit.halted:
+        known = fit.model.known
+        del fit
+        fit = learn(known).fit_sources(known.rows, halt=halt)
+    return fit, known
 
 
 def calibrated(
-    fit: SourceFit, start: KnownSources, labels: Mapping[str, Any], nulls: Sequence[np.ndarray]
+    fit: SourceFit,
+    extended: FittedLight | None,
+    start: KnownSources,
+    labels: Mapping[str, Any],
+    nulls: Sequence[np.ndarray],
 ) -> Detection:
     """Measure the throughput and the noise, and return the sources to the map at their fitted places and fluxes.
 
     So the map is unbiased for them, however the method treats bright planets.
     """
-    model, extended = fit.model.with_throughput(), fit.extended
+    model = fit.model.with_throughput()
     field, sources, throughput = model.field, model.sources, model.throughput
     frames, grid, fwhm_mas = field.frames, field.grid, field.response.fwhm_mas
     snr = np.where(
@@ -185,8 +225,10 @@ def calibrated(
     )
     if np.count_nonzero(np.isfinite(snr)) * grid.pixel_scale_mas**2 < 20 * fwhm_mas**2:
         raise InputError(field.too_still())
-    noise = _noise(model, snr, extended, nulls)
-    noise = dataclasses.replace(noise, factor=np.maximum(noise.factor, confusion(snr, extended, field)))
+    confusion = np.zeros(grid.shape) if extended is None else extended.confusion(np.sqrt(model.a) * throughput)
+    confused = confusion > (scatter := model.scatter(snr))
+    noise = _noise(model, np.where(confused, snr.clip(-_CLUMP_SIGMA * scatter, _CLUMP_SIGMA * scatter), snr), nulls)
+    noise = dataclasses.replace(noise, factor=np.hypot(noise.factor, confusion))
     sigma = np.where(np.isfinite(snr), noise.factor / (np.sqrt(model.a) * throughput), np.nan)
     empty = LikelihoodMap(
         flux=snr / noise.factor * sigma,
@@ -205,15 +247,15 @@ def calibrated(
     sources, unseen_sources = sources[seen], sources[~seen]
     empty = dataclasses.replace(empty, response=_point_response(model, empty, sources[:, 1:]))
     covariances = np.reshape([model.covariances(empty, own[1:], own[0], sources) for own in sources], (-1, 2, 3, 3))
-    trials = FieldLookElsewhere.of(empty, 0 if extended.any() else noise.tails.steepening)
+    trials = FieldLookElsewhere.of(empty, noise.tails.steepening)
     full = empty
     for flux, offset_mas in zip(sources[:, 0], sources[:, 1:], strict=True):
         full = full.without(offset_mas, empty.flux_at(offset_mas) - flux)
-    return Detection(
+    detection = Detection(
         map=dataclasses.replace(full, fitted=_fitted(full, sources, covariances)),
         empty=empty,
         template_error=template_error,
-        candidates=list_candidates(empty, sources, covariances, template_error, model, trials),
+        candidates=[],
         trials=trials,
         throughput=np.where(empty.seen, throughput * model.filter_throughput, np.nan),
         rescaling=noise,
@@ -222,20 +264,22 @@ def calibrated(
         covariances=covariances,
         unseen_sources=unseen_sources,
         extended=extended,
+        confused=confused,
         converged=fit.converged,
         start=start,
         labels=labels,
         nulls=nulls,
     )
+    return detection.counting(trials)
 
 
-def _noise(model: AbstractFittedModel, snr: np.ndarray, extended: np.ndarray, nulls: Sequence[np.ndarray]) -> Rescaling:
+def _noise(model: AbstractFittedModel, snr: np.ndarray, nulls: Sequence[np.ndarray]) -> Rescaling:
     """Measure the noise without the fitted sources.
 
     Where its tails are heavy, those that may well be speckles count as noise too.
     """
     grid, fwhm_mas, places_mas = model.field.grid, model.field.response.fwhm_mas, model.sources[:, 1:]
-    model_dof, raw = 0 if extended.any() else model.model_dof, np.sqrt(model.a) * model.throughput
+    model_dof, raw = model.model_dof, np.sqrt(model.a) * model.throughput
     sizes = model.sources[:, 0] * model.at(raw / model.scatter(snr), places_mas)
     noise = rescale(snr, grid, fwhm_mas, places_mas, sizes, model_dof, nulls)
     heights = model.sources[:, 0] * model.at(raw, places_mas)

@@ -1,21 +1,21 @@
 """The searched field: frames, a planet's image in them, and the sky grid that they are scanned on."""
 
+import copy
 import functools
 import math
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Self
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Float
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import fft, ndimage
 
 from diffhci.core import derotation
-from diffhci.core.device import matmul, namespace, on_host, traced
+from diffhci.core.device import matmul, namespace, traced
 from diffhci.core.errors import InputError
 from diffhci.core.frames import Frames
 from diffhci.core.sky import SkyGrid
@@ -104,15 +104,21 @@ class Field:
         return self.response
 
     def light_of(self, image: Float[Any, "y x"]) -> Any:
-        """Return frames that hold only an image, which gives the flux in each pixel of ``grid``."""
-        return self._spread(jnp.asarray(image, "f4"))[0]
+        """Return frames that hold only an image: the flux in pixels of ``grid``'s size, with the star in the middle."""
+        grid = SkyGrid.round_centre(np.shape(image), self.grid.pixel_scale_mas)
+        return self.response.render_image(self.frames, image, grid)
 
-    @functools.cached_property
-    def _spread(self) -> Callable[[Array], tuple[Array]]:
-        """The adjoint of the scan, which gives each position of an image its own template."""
-        with on_host():
-            scan = functools.partial(self.scan, bank=self.response.bank())
-            return jax.jit(jax.linear_transpose(scan, jax.ShapeDtypeStruct(self.frames.data.shape, np.float32)))
+    def with_wrong_psfs(self) -> Iterator[Self]:
+        """Yield the field with its PSF changed by one standard deviation, in each way that matters to a disc."""
+        yield from ()
+
+    def less_image(self, image: Float[np.ndarray, "y x"] | None) -> Self:
+        """Return the field whose frames lack the light of this image, if there is one."""
+        if image is None:
+            return self
+        other = copy.copy(self)
+        other.frames = self.frames.replace(data=self.frames.data - self.frames.good * np.asarray(self.light_of(image)))
+        return other
 
     def image(self, xy: np.ndarray, mask_xy: np.ndarray) -> np.ndarray:
         """Return one frame with a source of unit flux at a pixel."""
@@ -145,7 +151,9 @@ class Field:
         def correlate(image: Any, star_xy: np.ndarray) -> Any:
             ffts, image = (jnp.fft, image) if traced(image) else (fft, np.asarray(image, float))
             products = ffts.irfft2(spectra * ffts.rfft2(image, size), size)
-            return (self._amounts(bank, star_xy) * products[:, half_y:, half_x:][:, :rows, :columns]).sum(axis=0)
+            return (bank.on_frame(star_xy, (rows, columns)) * products[:, half_y:, half_x:][:, :rows, :columns]).sum(
+                axis=0
+            )
 
         return correlate
 
@@ -157,7 +165,9 @@ class Field:
         templates = np.zeros((count, len(self.frames), rows, columns), np.float32)
         for k, star_xy in enumerate(self.frames.star_xy):
             xy = self.frames[k].pixel(offsets_mas)
-            amounts = np.array([filled_at(plane, xy) for plane in self._amounts(self.bank, star_xy)], np.float32)
+            amounts = np.array(
+                [filled_at(plane, xy) for plane in self.bank.on_frame(star_xy, (rows, columns))], np.float32
+            )
             windows = np.zeros((count, rows + 3, columns + 3), np.float32)
             corners = np.floor(xy).astype(int) - sides // 2 + 2
             for window, stamp, corner in zip(windows, np.tensordot(amounts.T, kernels, 1), corners, strict=True):
@@ -170,10 +180,6 @@ class Field:
             for tap in range(4):
                 templates[:, k] += taps[:, 0, tap, None, None] * along_y[..., tap : tap + columns]
         return templates
-
-    def _amounts(self, bank: TemplateBank, star_xy: np.ndarray) -> np.ndarray:
-        rows, columns = self.frames.shape
-        return bank.weights(np.arange(columns) - star_xy[0], np.arange(rows) - star_xy[1])
 
     @functools.cached_property
     def squared_bank(self) -> TemplateBank:

@@ -72,10 +72,15 @@ class AbstractFittedFrames(AbstractFittedModel):
 
     def on(self, frames: Frames) -> Learn:
         """Keep the filter and the bad pixels too. Only the pixels' values and the dates may differ."""
-        field, matched = copy.copy(self.field), copy.copy(self.matched)
+        field, matched = copy.copy(self.field), self.matched
         field.frames = field.frames.replace(data=field.frames.good * frames.data, epoch_mjd=frames.epoch_mjd)
-        matched.field = field
-        return lambda known: dataclasses.replace(self, field=field, matched=matched).without(known.rows)
+
+        def learn(known: KnownSources) -> Self:
+            own = copy.copy(matched)
+            own.field = field.less_image(known.extended)
+            return dataclasses.replace(self, field=own.field, matched=own).without(known.rows)
+
+        return learn
 
     def without(self, sources: Sources) -> Self:
         residual = np.asarray(self.subtract(without_sources(self.field, sources)))
@@ -96,8 +101,8 @@ class AbstractFittedFrames(AbstractFittedModel):
         sizes, at_mas, converged = fit_negative_companions(leftover, sources[:, :1] / sigma, sources[:, 1:], **scales)
         return self.without(np.c_[sizes * sigma, at_mas]), converged
 
-    def image(self) -> np.ndarray:
-        field, frames = self.field, self.cleaned() + self.light(self.sources)
+    def image(self, light: np.ndarray) -> np.ndarray:
+        field, frames = self.field, self.cleaned() + light
         total, weight = np.zeros((2, *field.grid.shape))
         for k, (image, weights) in enumerate(zip(frames, self.matched.weights, strict=True)):
             on_sky = field.to_sky(weights, k, order=1)
@@ -175,6 +180,7 @@ class FittedSubtraction(AbstractFittedFrames):
                 raise InputError("Nothing is left after subtraction, not even noise. Is a frame its own reference?")
             return MatchedFilter(field, pixel_weights(field, data, residual))
 
+        field = field.less_image(known.extended)
         residuals = family(data := without_sources(field, known.rows))
         strength, probe_snr = family.strengths[len(family.strengths) // 2], {}
         if len(family.strengths) > 1:

@@ -16,7 +16,6 @@ from diffhci.core.frames import Frames
 from diffhci.core.likelihood_map import LikelihoodMap
 from diffhci.core.radial import radial_scatter
 from diffhci.core.spline import fill_from_nearest, filled_at
-from diffhci.detection.extended import extent, is_extended
 from diffhci.detection.field import Field
 from diffhci.detection.sources import KnownSources, Sources, apart_from, peak_offset
 from diffhci.stats.gaussian import StackNoise
@@ -50,11 +49,11 @@ type Learn = Callable[[KnownSources], AbstractFittedModel]
 
 
 class SourceFit(NamedTuple):
-    """The model of the frames less the bright sources, and the positions on the sky that hold extended light."""
+    """The model of the frames less the bright sources. ``halted`` is whether the search stopped short of the last."""
 
     model: AbstractFittedModel
-    extended: np.ndarray
     converged: bool
+    halted: bool = False
 
 
 class SourceDraws(NamedTuple):
@@ -120,8 +119,8 @@ class AbstractFittedModel(abc.ABC):
         """Return the model with its throughput measured in the frames less the known sources, unless it has one."""
 
     @abc.abstractmethod
-    def image(self) -> np.ndarray | None:
-        """Return the residual image, if the method makes one, with the known sources at their full flux."""
+    def image(self, light: np.ndarray) -> np.ndarray | None:
+        """Return the residual image, if the method makes one, with frames of fitted light added in full."""
 
     @abc.abstractmethod
     def pattern(self, offset_mas: np.ndarray) -> np.ndarray:
@@ -171,6 +170,10 @@ class AbstractFittedModel(abc.ABC):
         """Return the known sources with the shape that they show, if the method should be set up again with it."""
         return None
 
+    def gentlest(self) -> AbstractFittedModel | None:
+        """Return a model of the same frames that learns nothing from a bright disc, if this one may."""
+        return None
+
     def report(self, diagnostics: dict[str, Any], warn: Callable[[str], None]) -> None:  # noqa: B027
         """Record what this kind of model has found out about the PSF and the sources, and warn of what matters."""
 
@@ -199,17 +202,22 @@ class AbstractFittedModel(abc.ABC):
         """Return the S/N that errors in these sources' templates could leave at each position."""
         return TEMPLATE_ERROR * np.abs(self._snr_of_sources(sources)) / scatter
 
-    def fit_sources(self, start: Sources, least_snr: float = BRIGHT_SNR) -> SourceFit:
-        """Fit some sources, and then add any other bright one in turn. Extended light is left in the frames."""
-        extended = np.zeros(self.field.grid.shape, bool)
+    def fit_sources(
+        self, start: Sources, least_snr: float = BRIGHT_SNR, halt: Callable[[Self], bool] = lambda _: False
+    ) -> SourceFit:
+        """Fit some sources, and then add any other bright one in turn.
+
+        Before each but the first two, ``halt`` is asked whether what is left should not be fitted as points at all.
+        """
         model, converged = _unfaded(*self.refitted(start)) if len(start) else (self, True)
         while len(model.sources) < MAX_BRIGHT:
-            model, source, extended = model._next_source(extended, least_snr)
+            knowing, source = model._next_source(least_snr)
             if source is None:
                 break
-            model, converged = model.refitted(np.vstack([model.sources, source, *model._peers(source, extended)]))
-        model, converged = _unfaded(model, converged)
-        return SourceFit(model, extended, converged)
+            if len(model.sources) >= 2 and halt(model):
+                return SourceFit(model, converged, halted=True)
+            model, converged = knowing.refitted(np.vstack([model.sources, source, *model._peers(source)]))
+        return SourceFit(*_unfaded(model, converged))
 
     def clear_peaks(self) -> Sources:
         """Return the point sources that stand out and apart. Fitting them at once is quicker than finding each."""
@@ -218,54 +226,38 @@ class AbstractFittedModel(abc.ABC):
         standing_out, found = np.where(field.seen, snr / scatter, np.nan), list[np.ndarray]()
         for value, yx in zip(*peaks(standing_out, _APART_FWHM * fwhm_mas / field.grid.pixel_scale_mas), strict=True):
             if value > BRIGHT_SNR and len(found) < MAX_BRIGHT:
-                source = self._source_at(snr, int(np.ravel_multi_index(yx, snr.shape)))
-                found += [source] * AbstractFittedModel._is_point(self, source, scatter, value)
+                found.append(self._source_at(snr, int(np.ravel_multi_index(yx, snr.shape))))
         return np.reshape(found, (-1, 3))
 
-    def _peers(self, source: np.ndarray, extended: np.ndarray) -> Sources:
+    def _peers(self, source: np.ndarray) -> Sources:
         """In a crowded field, return the clear peaks that are about as bright as a new source, to fit with it."""
         if len(self.sources) < _CROWD:
             return self.sources[:0]
         snr, fwhm_mas, clear = self.snr, self.field.response.fwhm_mas, self.clear_peaks()
         others = apart_from(apart_from(clear, self.sources, fwhm_mas), source[None], _APART_FWHM * fwhm_mas)
         alike = self.at(snr, others[:, 1:]) > _ALIKE * self.at(snr, source[1:])
-        return others[alike & (self.at(extended * 1.0, others[:, 1:]) < 0.5)][: MAX_BRIGHT - len(self.sources) - 1]
+        return others[alike][: MAX_BRIGHT - len(self.sources) - 1]
 
     def _source_at(self, snr: np.ndarray, index: int) -> np.ndarray:
         offset_mas = peak_offset(snr, self.field.grid, index)
         return np.array([self.at(snr / np.sqrt(self.a), offset_mas), *offset_mas])
 
-    def _is_point(self, source: np.ndarray, scatter: np.ndarray, peak_snr: float) -> bool:
-        snr, offset_mas = self.snr, source[1:]
-        left = (snr - self.at(snr, offset_mas) * self.pattern(offset_mas)) / scatter
-        return not is_extended(left, self.field, offset_mas, peak_snr)
-
     def _outsider(self, least_snr: float) -> np.ndarray | None:
         """Return a new source outside the field that is brighter than this, for a PSF whose lobes would reach in."""
         return None
 
-    def _next_source(self, extended: np.ndarray, least_snr: float) -> tuple[Self, np.ndarray | None, np.ndarray]:
-        """Find the brightest new point source, if any stands out.
-
-        Return the model with what it has learnt of that source, the source, and all the extended light so far.
-        """
+    def _next_source(self, least_snr: float) -> tuple[Self, np.ndarray | None]:
+        """Return the model with what it has learnt of the brightest new peak, and its row if any stands out."""
         field, snr = self.field, self.snr
         scatter = self.scatter(snr)
         standing_out = snr / scatter / np.hypot(1, self.template_error(self.sources, scatter))
         apart = np.linalg.norm(field.grid.offsets_mas()[..., None, :] - self.sources[:, 1:], axis=-1)
         new = np.where(np.all(apart >= field.response.fwhm_mas, axis=-1), standing_out, np.nan)
-        while True:
-            # The brightest first: in the raw map a side lobe can never outshine its own source.
-            contenders = np.where(~extended & (new > 0.7 * least_snr), snr, 0)
-            if not extended.any() and (source := self._outsider(0.9 * contenders.max())) is not None:
-                return self, source, extended
-            if not np.any(~extended & (new > least_snr)):
-                return self, None, extended
-            index = int(np.argmax(contenders))
-            source = self._source_at(snr, index)
-            if self._is_point(source, scatter, standing_out.flat[index]):
-                return self, source, extended
-            extended = extended | extent(standing_out, field, index)
+        # The brightest first: in the raw map a side lobe can never outshine its own source.
+        contenders = np.where(new > 0.7 * least_snr, snr, 0)
+        if (source := self._outsider(0.9 * contenders.max())) is not None:
+            return self, source
+        return self, self._source_at(snr, int(np.argmax(contenders))) if np.any(new > least_snr) else None
 
 
 def _unfaded[Model: AbstractFittedModel](model: Model, converged: bool) -> tuple[Model, bool]:

@@ -20,7 +20,6 @@ from diffhci.detection.candidates import Candidate
 from diffhci.detection.channel_maps import ChannelMaps, channel_maps
 from diffhci.detection.choice import Choose, Make, channel_weights
 from diffhci.detection.detect import Detection
-from diffhci.detection.extended import is_extended
 from diffhci.detection.fitted_model import FADED_SNR, AbstractFittedModel, Learn, SourceDraws
 from diffhci.detection.negative_companion import (
     NegativeCompanion,
@@ -41,7 +40,7 @@ from diffhci.detection.probes import (
 from diffhci.detection.sequence import AdiSequence, Cube
 from diffhci.detection.source_shapes import SourceShapes
 from diffhci.detection.sources import KnownSources, Sources, apart_from, peak_offset
-from diffhci.detection.statistic import Statistic
+from diffhci.detection.statistic import Filtered, MeanSubtraction, Statistic
 
 _MIXING_SNR = 5.0  # of the planets on which the channels' weights are chosen, which is near the threshold
 _ENVELOPE_FWHM = 1.6  # the sigma of the envelope within which a measured PSF's errors lie
@@ -84,7 +83,7 @@ class FittedSequence(AbstractFittedModel):
     def of(cls, choose: Choose, field: AdiSequence, rng: np.random.Generator, known: KnownSources) -> Self:
         """Choose the settings and the channels' weights on planets injected into the frames less the known sources."""
 
-        shaped = functools.cache(lambda sequence: sequence.with_psf_shape(known.psf_shape))
+        shaped = functools.cache(lambda sequence: sequence.with_psf_shape(known.psf_shape).less_image(known.extended))
 
         def inject(*added: Any, sequence: AdiSequence = field) -> Cube:
             return shaped(sequence).less(known, *added)
@@ -111,7 +110,16 @@ class FittedSequence(AbstractFittedModel):
         """Learn the speckles and the filter anew. The settings, the channels' weights and the throughput stay."""
         field, kept = dataclasses.replace(self.field, frames=frames), self.with_throughput()
         fields = {"rng": self.rng, "losses": kept.losses, "throughput": kept.throughput}
-        return lambda known: self._learnt(self.make, field, known, self.weights, **fields)
+        return lambda known: self._learnt(self.make, field.less_image(known.extended), known, self.weights, **fields)
+
+    def gentlest(self) -> Self | None:
+        if self.field.references is not None or not self.field.turn_deg:
+            return None
+
+        def make(sequence: AdiSequence, cube: np.ndarray) -> Statistic:
+            return Filtered(sequence, MeanSubtraction(sequence), 0, cube)
+
+        return self._learnt(make, self.field, KnownSources(), None, rng=np.random.default_rng(0))
 
     def with_throughput(self) -> Self:
         if self.losses is not None:
@@ -202,13 +210,13 @@ class FittedSequence(AbstractFittedModel):
         offset_mas = found.offset_mas if found.converged else offset_mas
         return self._knowing(offset_mas, basis @ amounts / flux, found), np.array([flux, *offset_mas]), found.converged
 
-    def _next_source(self, extended: np.ndarray, least_snr: float) -> tuple[Self, np.ndarray | None, np.ndarray]:
+    def _next_source(self, least_snr: float) -> tuple[Self, np.ndarray | None]:
         """Look in each part of the band too, where alone a source unlike the template may stand out."""
         if len(self.b) > 1:
             field, basis, scatter = self.field, self.field.spectral_basis, self.scatter(self.snr)
             parts = np.where(np.isfinite(self.a), np.tensordot(basis.T, self.b / self.noise.scatter, 1), np.nan)
             best = np.fmax.reduce([part / self.scatter(part) for part in parts])
-            standing_out = np.nan_to_num(~extended * best / np.hypot(1, self.template_error(self.sources, scatter)))
+            standing_out = np.nan_to_num(best / np.hypot(1, self.template_error(self.sources, scatter)))
             samples = 2 * np.pi * field.grid.separations_mas() / field.response.fwhm_mas + 1
             if (standing_out := significance(standing_out, samples)).max() > _BRIGHT_IN_PART:
                 offset_mas = peak_offset(best, field.grid, int(standing_out.argmax()))
@@ -217,36 +225,27 @@ class FittedSequence(AbstractFittedModel):
                 amounts = (levels @ signals / (np.sum(signals**2, axis=0) + 1e-30)).clip(min=0)
                 if self.known.spectrum_near(offset_mas, field.response.fwhm_mas) is None and amounts.any():
                     model = self._knowing(offset_mas, basis @ amounts / amounts.mean())
-                    return model, np.array([amounts.mean(), *offset_mas]), extended
-        model, source, extended = super()._next_source(extended, least_snr)
-        return model, self._ring_filler(extended) if source is None and len(self.b) == 1 else source, extended
+                    return model, np.array([amounts.mean(), *offset_mas])
+        model, source = super()._next_source(least_snr)
+        return model, self._ring_filler() if source is None and len(self.b) == 1 else source
 
-    def _ring_filler(self, extended: np.ndarray) -> np.ndarray | None:
+    def _ring_filler(self) -> np.ndarray | None:
         """Find a bright source near the star that fills its ring, and so raises the noise that it must stand out from.
 
         The best peak there is fitted on trial, and judged by how a part of it shows in the frames without it.
         """
         field, sources, snr, scatter = self.field, self.sources, self.snr, self.scatter(self.snr)
-        near = np.isfinite(snr) & ~extended & (field.grid.separations_mas() < _FILLED_FWHM * field.response.fwhm_mas)
+        near = np.isfinite(snr) & (field.grid.separations_mas() < _FILLED_FWHM * field.response.fwhm_mas)
         standing_out = np.where(near, snr / scatter / np.hypot(1, self.template_error(sources, scatter)), 0)
         source = self._source_at(snr, int(standing_out.argmax()))[None]
         if standing_out.max() < FADED_SNR or not len(apart_from(source, sources, field.response.fwhm_mas)):
             return None
         trial, converged = self.refitted(np.vstack([sources, source]))
-        flux, offset_mas, scatter = trial.sources[-1:, :1], trial.sources[-1, 1:], self.scatter(left := trial.snr)
+        flux, offset_mas, scatter = trial.sources[-1:, :1], trial.sources[-1, 1:], self.scatter(trial.snr)
         cube = trial.injected(offset_mas[None], _TRIED_SHARE * flux)
         shown = self.levels_and_slopes(cube, offset_mas[None])[0].item() / _TRIED_SHARE
         size = shown / self.at(scatter * np.hypot(1, self.template_error(sources, scatter)), offset_mas)
-        sure = converged and size > self.statistic.sure_snr and not is_extended(left / scatter, field, offset_mas, size)
-        return trial.sources[-1] if sure else None
-
-    def _is_point(self, source: np.ndarray, scatter: np.ndarray, peak_snr: float) -> bool:
-        """Give a peak that looks wide a whole fit, since a method that learns from a bright source flattens it."""
-        if super()._is_point(source, scatter, peak_snr):
-            return True
-        trial = self.refitted(np.vstack([self.sources, source]))[0]
-        brighter = np.sqrt(max(trial.sources[-1, 0] / source[0] / 3, 1))
-        return not is_extended(trial.snr / scatter, self.field, trial.sources[-1, 1:], peak_snr * brighter)
+        return trial.sources[-1] if converged and size > self.statistic.sure_snr else None
 
     def own_snr(self) -> np.ndarray:
         return np.linalg.norm(self.spectra(self.sources) * self.per_flux(self.sources[:, 1:]), axis=1)
@@ -267,10 +266,10 @@ class FittedSequence(AbstractFittedModel):
         shapes = (np.exp(-((grid.separations_mas(at) / width_mas) ** 2) / 2) for at in sources[:, 1:])
         return sum((peak * shape for peak, shape in zip(peaks, shapes, strict=True)), np.zeros(grid.shape))
 
-    def image(self) -> np.ndarray | None:
+    def image(self, light: np.ndarray) -> np.ndarray | None:
         if (image := self.statistic.image(self.injected())) is None:
             return None
-        return self.field.unit * (image + (self.field.image_of(self.light(self.sources)) if len(self.sources) else 0))
+        return self.field.unit * (image + (self.field.image_of(light) if light.any() else 0))
 
     def channel_maps(self, detection: Detection) -> ChannelMaps | None:
         return channel_maps(detection, self) if len(self.b) > 1 else None

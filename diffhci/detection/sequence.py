@@ -10,11 +10,10 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
-from scipy import fft, ndimage, signal
+from scipy import ndimage, signal
 
 from diffhci.core import derotation
 from diffhci.core.device import namespace, traced
@@ -28,7 +27,7 @@ from diffhci.detection.field import Field
 from diffhci.detection.saturation import CLIPPED_SIGMA, Censoring
 from diffhci.detection.sources import KnownSources
 from diffhci.optics.bank import MIN_TRANSMISSION
-from diffhci.optics.psf_shape import PsfShape, reshaped
+from diffhci.optics.psf_shape import MODES, USUAL_ERROR, PsfShape, reshaped
 from diffhci.optics.sequence_response import SequenceResponse
 
 CHUNK_VALUES = 2**23  # bounds the working memory, and changes no result
@@ -124,6 +123,10 @@ class AdiSequence(Field):
         other = self.with_psfs(reshaped(self.response.psfs, shape.amounts, self.fwhm_px))
         other.psf_shape = shape
         return other
+
+    def with_wrong_psfs(self) -> Iterator[Self]:
+        for amounts in USUAL_ERROR * np.eye(MODES):
+            yield self.with_psfs(reshaped(self.response.psfs, amounts, self.fwhm_px))
 
     @functools.cached_property
     def psf_unit(self) -> float:
@@ -271,11 +274,8 @@ class AdiSequence(Field):
         return self.response.scaled(self.unit * (spectrum[self.channel_of_frame] if len(spectrum) > 1 else spectrum))
 
     def light_of(self, image: Float[Any, "y x"]) -> Array:
-        area = self.grid.pixel_scale_mas**2 * abs(np.linalg.det(self.placements[:, :2]))
-        amounts = (self.channels.spectrum[self.channel_of_frame] / area).astype(np.float32)[:, None, None]
-        passed = image * self.response.passed(self._offsets_mas).astype(np.float32)
-        turned = derotation.on_frames(passed, self.grid.pixel_scale_mas, self.placements, self.frames.shape)
-        return self.usable[self.channel_of_frame] * amounts * blurred(turned, self.response.psfs)
+        amounts = np.float32(self.channels.spectrum[self.channel_of_frame])[:, None, None]
+        return self.usable[self.channel_of_frame] * amounts * super().light_of(image)
 
     def assembled(self, chunk: Callable[[int, slice], Any], description: str) -> Cube:
         """Assemble the cube whose chunks this function gives."""
@@ -320,11 +320,3 @@ class AdiSequence(Field):
     def coverage(self) -> np.ndarray:
         covered = self.static_on_sky(self.usable * 1.0, np.ones(len(self.frames))).max(axis=0) / self.times
         return covered * (self.searched & (self.response.passed(self._offsets_mas) > MIN_TRANSMISSION))
-
-
-@jax.jit
-def blurred(cube: Cube, psfs: Float[Any, "psf side side"]) -> Array:
-    half, (_, rows, columns) = psfs.shape[1] // 2, cube.shape
-    size = [fft.next_fast_len(max(n + half, 2 * half + 1), real=True) for n in (rows, columns)]
-    whole = jnp.fft.irfft2(jnp.fft.rfft2(cube, size) * jnp.fft.rfft2(psfs, size), size)
-    return whole[:, half : half + rows, half : half + columns]

@@ -21,11 +21,13 @@ class KnownSources(NamedTuple):
         spectra: The offset of each that has had its own spectrum fitted, and that spectrum over its flux. Of two at one
             place, the later holds.
         psf_shape: The shape that they have shown, which a method that is set up afresh takes for its PSF.
+        extended: The image of any extended light, which such a method takes out of its frames.
     """
 
     rows: Sources = np.zeros((0, 3))
     spectra: tuple[tuple[np.ndarray, np.ndarray], ...] = ()
     psf_shape: PsfShape | None = None
+    extended: Float[np.ndarray, "y x"] | None = None
 
     def with_rows(self, rows: Sources) -> Self:
         """Return other sources, of which any at the place of one of these has its spectrum."""

@@ -62,6 +62,20 @@ class AbstractSubtraction(abc.ABC):
         """Return the residual frames, as a function of the strength and of an array ``out`` that may hold them."""
 
 
+class MeanSubtraction(AbstractSubtraction):
+    """The subtraction of each channel's mean frame, which is linear in any source however bright."""
+
+    smooth = False  # it works in place, on the host
+
+    def __init__(self, sequence: AdiSequence) -> None:
+        self.strengths, self.settings, self._channels = [0], {}, len(sequence.channels)
+
+    def __call__(self, cube: Cube) -> Callable[..., Cube]:
+        each = cube.reshape(self._channels, -1, *cube.shape[1:])
+        means = each.mean(axis=1, keepdims=True)
+        return lambda _, out: np.subtract(each, means, out=out.reshape(each.shape)).reshape(cube.shape)
+
+
 def frame_levels(sequence: AdiSequence, chunk: Callable[[int, slice], Any], scatter: Any) -> Any:
     """Yield each chunk of a residual that is not zero, with each frame's scatter as a multiple of its channel's."""
     for channel, rows in sequence.chunks("Measuring the noise"):

@@ -73,7 +73,12 @@ class MarginalSubtraction:
         self._calibrated_without: list[CompanionModel] = []
 
     def __call__(self, known: KnownSources) -> Marginalised:
-        field, sources, previous, self.companions = self.field, known.rows, self.star_only.data, []
+        field, sources, previous, self.companions = (
+            self.field.less_image(known.extended),
+            known.rows,
+            self.star_only.data,
+            [],
+        )
         data = without_sources(field, sources)
         self.star_only = field.frames.replace(data=field.frames.good * data)
         if np.abs(self.star_only.data - previous).mean(axis=0).sum() > _REFIT_SHARE * self.stack.light.sum():
@@ -87,7 +92,7 @@ class MarginalSubtraction:
             self.companions += found
             self._calibrate_without(disturbing(self.companions, self.stack))
             self.joint = JointFit.of(self.stack, data, field.fwhm_px, planets + self.companions)
-        field.pointing_mas = _pointing_mas(self.stack, self.calibration)
+        self.field.pointing_mas = field.pointing_mas = _pointing_mas(self.stack, self.calibration)
         return Marginalised.of(field, self.joint.noise_for_sources(), self.joint.expected(), known)
 
     def _calibrate_without(self, companions: list[CompanionModel]) -> None:

@@ -25,7 +25,7 @@ from diffhci.pipeline.epoch.arguments import keywords_of
 from diffhci.pipeline.epoch.engine import AbstractEngine, AbstractProducts, EpochFindings
 from diffhci.pipeline.epoch.limit_options import LimitOptions
 from diffhci.pipeline.epoch.reduction import Reduction
-from diffhci.pipeline.epoch.reduction_files import REDUCTION_STATE, SCORE
+from diffhci.pipeline.epoch.reduction_files import EXTENDED, REDUCTION_STATE, SCORE
 from diffhci.pipeline.file_result import TableResult
 from diffhci.pipeline.reduce import reduce
 from diffhci.pipeline.result import Record, checksum, loaded, log
@@ -43,6 +43,8 @@ def load_reduction(folder: Path, summary: Mapping[str, Any], files: dict[str, by
     findings = EpochFindings(
         dataclasses.replace(likelihood, name=state["name"]), state["candidates"], drift=state["drift"], nulls=nulls
     )
+    if EXTENDED in summary["files"]:
+        findings = findings._replace(extended=read_objects(folder / EXTENDED))
     if SCORE in summary["files"]:
         score = np.array(fits.getdata(existing_file(folder / SCORE)), float)
         findings = findings._replace(score=score, detector=read_detector(folder))

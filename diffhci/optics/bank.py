@@ -35,6 +35,15 @@ class TemplateBank:
     kernels: Float[np.ndarray, "kernel y x"]
     weights: Callable[[np.ndarray, np.ndarray], np.ndarray]
 
+    def on_frame(self, star_xy: np.ndarray, shape: tuple[int, int]) -> Float[np.ndarray, "kernel y x"]:
+        """Return the weights at every pixel of a frame. They must not be changed, as they are kept."""
+        return _on_frame(self.weights, *map(float, star_xy), shape)
+
+
+@functools.lru_cache(maxsize=4)  # a scan asks for those of two banks, and rolls mostly share the star's pixel
+def _on_frame(weights: Callable[..., np.ndarray], x: float, y: float, shape: tuple[int, int]) -> np.ndarray:
+    return weights(np.arange(shape[1]) - x, np.arange(shape[0]) - y)
+
 
 def source_image(optics: Coronagraph, offset_px: Array, mask_xy: Array) -> Array:
     """Return the image of a source of unit flux, at an offset in pixels from the mask's centre.

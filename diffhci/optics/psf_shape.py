@@ -10,6 +10,9 @@ from scipy import ndimage, optimize, special
 from diffhci.core.errors import InputError
 from diffhci.core.sky import pixel_positions
 
+USUAL_ERROR = 0.04
+"""The amount of each mode that the error of a measured PSF stays within two times out of three."""
+
 MODES = 8
 """The core's width and its two elongations; the strength of the PSF's own wings; two rings; and a lopsided ring."""
 

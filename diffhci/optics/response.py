@@ -11,10 +11,11 @@ import numpy as np
 from jaxtyping import Array, Float
 from scipy import ndimage, optimize
 
-from diffhci.core.device import namespace
+from diffhci.core import derotation
+from diffhci.core.device import namespace, on_host
 from diffhci.core.errors import InputError
 from diffhci.core.frames import Frames
-from diffhci.core.sky import pixel_positions
+from diffhci.core.sky import SkyGrid, pixel_positions
 from diffhci.core.spline import cubic_kernel, resample, spline_coefficients
 from diffhci.optics.bank import MIN_TRANSMISSION, TemplateBank, centred_images, optical_bank, source_image
 from diffhci.optics.coronagraph import Coronagraph
@@ -55,6 +56,20 @@ class AbstractResponse(eqx.Module):
             xp = namespace(image, flux)
             light = light + xp.reshape(xp.asarray(flux), (-1, 1, 1)) * xp.asarray(image)
         return light
+
+    def render_image(self, frames: Frames, image: Float[Any, "y x"], grid: SkyGrid) -> Float[Array, "frame y x"]:
+        """Return frames that hold only extended light, each part of it with the PSF of its own position.
+
+        Args:
+            frames: They give the shape, the rolls and the star's positions.
+            image: The flux in each pixel of ``grid``. JAX can differentiate by it.
+            grid: North-up pixels with the star in their middle, fine enough to sample the PSF.
+        """
+        with on_host():
+            bank, placements = self.bank(), derotation.placement(frames)
+        amounts = [bank.on_frame(star_xy, frames.shape) for star_xy in frames.star_xy]
+        points = derotation.spread(jnp.asarray(image, "f4"), np.float32(grid.offsets_mas()), placements, frames.shape)
+        return derotation.blurred(points[:, None] * np.float32(amounts), np.float32(bank.kernels), summed=True)
 
     def visible(self, offset_px: np.ndarray) -> np.ndarray:
         """Return whether a source is looked for at each ``(x, y)`` offset from the star, along the detector's axes."""

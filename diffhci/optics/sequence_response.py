@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from diffhci.core import derotation
 from diffhci.core.device import added_in_order, each, namespace
 from diffhci.core.frames import Frames
+from diffhci.core.sky import SkyGrid
 from diffhci.optics.bank import TemplateBank
 from diffhci.optics.response import AbstractResponse, MeasuredResponse
 
@@ -65,6 +66,13 @@ class SequenceResponse(AbstractResponse):
         for offset_mas, flux in zip(offsets_mas, fluxes, strict=True):
             light = self.added_to(light, placements, jnp.reshape(offset_mas, (-1, 1, 2)), jnp.reshape(flux, (-1, 1)))
         return light
+
+    def render_image(self, frames: Frames, image: Float[Any, "y x"], grid: SkyGrid) -> Float[Array, "frame y x"]:
+        placements = derotation.placement(frames)
+        shares = np.float32(grid.pixel_scale_mas**-2 / abs(np.linalg.det(placements[:, :2])))[:, None, None]
+        passed = jnp.asarray(image, "f4") * self.passed(grid.offsets_mas()).astype("f4")
+        turned = derotation.on_frames(passed, grid.pixel_scale_mas, placements, frames.shape)
+        return shares * derotation.blurred(turned, self.psfs.astype("f4"))
 
     def added_to(
         self, cube: Float[Any, "frame y x"], placements: derotation.Placement,

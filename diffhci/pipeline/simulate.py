@@ -23,9 +23,10 @@ from diffhci.io.store.objects import write_objects
 from diffhci.optics.catalogue import for_band
 from diffhci.optics.response import AbstractResponse, MeasuredResponse
 from diffhci.pipeline.epoch.reduction import Reduction
-from diffhci.pipeline.epoch.sources import as_sources, placed_sources
+from diffhci.pipeline.epoch.sources import as_sources, placed_sources, points_and_discs
 from diffhci.pipeline.reduce import reduce
 from diffhci.report import epoch_figures
+from diffhci.scene.disc import Disc
 from diffhci.scene.integrations import Defects, split_exposure
 from diffhci.scene.observation import Observation
 from diffhci.scene.scene import Scene, optical_response
@@ -238,8 +239,8 @@ def _checked_dither(dither: Any) -> Any:
     return tuple(zip(values[::2], values[1::2], strict=True))
 
 
-def inject(frames: Frames, sources: Source | Sequence[Source], *, psf: Any = None) -> Frames:
-    """Return the frames with point sources added, at each frame's own date and roll.
+def inject(frames: Frames, sources: Source | Disc | Sequence[Source | Disc], *, psf: Any = None) -> Frames:
+    """Return the frames with point sources or discs added, at each frame's own date and roll.
 
     Sources pass through the frames' nominal optics, mask included, and their fluxes are in Jy. Frames with
     no instrument model need ``psf``, an image or its file, and fluxes are multiples of it. No photon noise
@@ -247,7 +248,7 @@ def inject(frames: Frames, sources: Source | Sequence[Source], *, psf: Any = Non
 
     Args:
         frames: As ``read`` or ``Frames.from_arrays`` gives them.
-        sources: One or a list of ``FixedSource`` or ``Planet``.
+        sources: One or a list of ``FixedSource``, ``Planet`` or ``Disc``.
         psf: For frames with no instrument model.
     """
     if not isinstance(frames, Frames):
@@ -258,7 +259,7 @@ def inject(frames: Frames, sources: Source | Sequence[Source], *, psf: Any = Non
             if frames.instrument
             else "These frames have no optical model. Give psf, an image of a point source."
         )
-    sources = as_sources(sources)
+    sources, discs = points_and_discs(sources)
     with on_host():
         if not traced(frames, sources):
             placed_sources(frames, sources)
@@ -267,5 +268,5 @@ def inject(frames: Frames, sources: Source | Sequence[Source], *, psf: Any = Non
             if psf is None
             else MeasuredResponse.from_psf(read_psfs(psf, 1, 1)[0, 0], frames.shape, frames.pixel_scale_mas[0])
         )
-    light = Scene(response, sources)(frames)
+    light = Scene(response, sources, discs=discs)(frames)
     return frames.replace(data=frames.data + frames.good * namespace(light).asarray(light, np.float32))

@@ -10,6 +10,7 @@ from matplotlib.colors import AsinhNorm
 from diffhci.core.frames import Frames
 from diffhci.core.likelihood_map import LikelihoodMap
 from diffhci.core.limits import LimitCurve
+from diffhci.core.sky import SkyGrid
 from diffhci.detection.quick_look import QuickLook
 from diffhci.report.plain_figure import Figure
 from diffhci.report.sky_image import SNR_STYLE, show_sky
@@ -56,6 +57,20 @@ def map_figure(likelihood: LikelihoodMap) -> Figure:
     first, second = figure.subplots(1, 2)
     _draw_snr(figure, first, likelihood)
     _draw_sigma(figure, second, likelihood)
+    return figure
+
+
+def extended_figure(
+    brightness: np.ndarray, error: np.ndarray, deconvolved: np.ndarray, grid: SkyGrid, unit: str
+) -> Figure:
+    """Draw extended light: its surface brightness, its S/N, and the image before the PSF blurs it."""
+    figure, snr = Figure(figsize=(13.5, 4), layout="constrained"), brightness / error
+    sure = snr > np.nanmax(snr) / 2  # near the star the noise may outshine the light
+    panels = {"Surface brightness": brightness, "S/N": snr, "Deconvolved": deconvolved}
+    for axes, (title, image) in zip(figure.subplots(1, 3), panels.items(), strict=True):
+        drawn = show_sky(axes, image, grid, cmap="magma", vmin=0, vmax=1.1 * image[sure].max())
+        figure.colorbar(drawn, shrink=0.85, label=f"{unit} per square arcsec" * (image is not snr))
+        axes.set_title(title)
     return figure
 
 

@@ -18,9 +18,10 @@ from jax.scipy.sparse import linalg
 from jaxtyping import Array
 
 from diffhci.core import derotation
+from diffhci.core.derotation import blurred
 from diffhci.core.errors import InputError
 from diffhci.core.sky import SkyGrid
-from diffhci.detection.sequence import AdiSequence, Cube, blurred, traced
+from diffhci.detection.sequence import AdiSequence, Cube, traced
 from diffhci.detection.statistic import AbstractSubtraction
 from diffhci.speckles.each_channel import each_channel
 from diffhci.speckles.sequence_method import AbstractSubtractionMethod, Variant

@@ -12,6 +12,7 @@ import numpy as np
 
 from diffhci.core.checks import check_count
 from diffhci.detection.choice import Subtractions
+from diffhci.detection.extended.search import plainly_extended
 from diffhci.detection.fitted_sequence import FittedSequence
 from diffhci.detection.sequence import AdiSequence
 from diffhci.detection.sources import KnownSources
@@ -54,7 +55,8 @@ class TRAP(RankKeywords[int], AbstractSubtractionMethod):
 def find_bright_sources(sequence: AdiSequence, rng: np.random.Generator) -> KnownSources:
     """Find and fit the sources above S/N 7 in a sequence by TRAP, which is linear in them."""
     choose = Subtractions(sequence, [each_channel(functools.partial(trap, rank=min(sequence.times // 4, 10)))])
-    model = FittedSequence.of(choose, sequence, rng, KnownSources()).fit_sources(np.zeros((0, 3)), _BRIGHT_SNR).model
+    model = FittedSequence.of(choose, sequence, rng, KnownSources())
+    model = model.fit_sources(np.zeros((0, 3)), _BRIGHT_SNR, plainly_extended).model
     return model.known.with_rows(model.sources[model.own_snr() > _BRIGHT_SNR]) if len(model.sources) else KnownSources()
 
 

@@ -56,10 +56,11 @@ def test_the_default_grid_and_the_bank(name, band):
     assert on_axis < 0.025 and off_axis < 0.003 and errors.max() < 0.06
 
 
-def test_klip_finds_hd_106906_b(data):
+def test_flip_finds_hd_106906_b_and_the_disc(data):
     folder = data / "jwst/miri_f1140c"
-    result = dh.reduce(folder / "jw01277019*", reference=folder / "jw01194015*", method="klip")
-    print(result.headline())
+    result = dh.reduce(folder / "jw01277019*", reference=sorted(folder.glob("jw01194015*"))[::3])
+    print(result.headline(), result.extended.headline())
+    assert result.extended.ring.pa_deg % 180 == pytest.approx(104, abs=10)
     assert result.candidates[0].sep_mas == pytest.approx(7110, abs=30)
     assert result.candidates[0].pa_deg == pytest.approx(307.5, abs=0.3)
 

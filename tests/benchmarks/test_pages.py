@@ -10,6 +10,7 @@ import distributed
 import numpy as np
 import pytest
 from astropy.io import fits
+from numpyro.infer.util import log_density
 from scipy import ndimage
 
 import diffhci as dh
@@ -131,8 +132,11 @@ def test_a_disc():
     ring = 400 * (np.cos(turns) + 1j * np.cos(np.radians(60)) * np.sin(turns)) * np.exp(1j * np.radians(40))
     cube = adi_cube(rng, ANGLES, [(abs(at), np.angle(at, deg=True), 2.5) for at in ring], size=121, star_xy=(60, 60))
     result = dh.reduce(cube, **KNOWN, rank=3, nulls=0)
-    found = run_block("reduce", "fit_disc", result=result, image=np.zeros(result.map.grid.shape))
+    found = run_block("discs", "fit_disc", result=result, image=np.zeros(result.map.grid.shape))
     assert found.found.disc.radius_mas == pytest.approx(400, abs=5) and found.snr.shape == result.map.snr.shape
+    model = run_block("discs", "disc_likelihood", result=result).model
+    near, far = (log_density(model, (), {}, {"flux": 450.0, "radius_mas": mas})[0] for mas in (400.0, 370.0))
+    assert near > far + 100
 
 
 def test_a_survey_here_and_on_a_cluster(monkeypatch):

@@ -62,7 +62,8 @@ def test_a_disc_is_no_planet_and_a_planet_beyond_it_keeps_its_flux():
     rng, (y, x) = np.random.default_rng(8), np.indices((81, 81))
     disc = 60 * np.exp(-((y - 40) ** 2) / 8 - (np.abs(x - 40) - 14) ** 2 / 50)
     result = dh.reduce(speckled_image(rng) + disc + 30 * gaussian(disc.shape, 40, 72), **RESIDUAL)
-    (planet,) = result.candidates
+    (planet,) = (own for own in result.candidates if own.false_alarm_prob < 0.1)
+    assert {round(own.pa_deg, -1) for own in result.candidates if own.kind == "extended"} == {90, 270}
     assert (planet.sep_mas, planet.flux) == pytest.approx((320, 30), abs=3)
     assert any("extended light" in warning for warning in result.record.warnings)
 

@@ -10,6 +10,7 @@ from scipy import stats
 
 import diffhci as dh
 from diffhci.cli.main import main
+from diffhci.core.sky import offset_from_polar
 from tests.demo_check import NAMES, saved_positions
 from tests.depth import klip_depth, map_depth
 from tests.jwst_injection import calints, independent_optics, recover, spread_planets
@@ -64,16 +65,26 @@ def test_a_crowded_field_is_listed_whole(data):
     assert near.any(axis=0).sum() >= 27 and near.any(axis=1).all()
 
 
-def test_au_mics_disc_is_no_planet(data):
-    result = dh.reduce(calints(data, 1), reference=calints(data, 3))
-    assert result.candidates[0].false_alarm_prob > 0.1
-    assert any("extended light" in warning for warning in result.record.warnings)
+def test_a_planet_beside_au_mics_disc_is_the_only_detection(data):
+    """The disc is edge on, at a position angle of 128.5 degrees."""
+    planet = dh.FixedSource(offset_from_polar(1500.0, 160.0), 30e-6)
+    result = dh.reduce(dh.inject(dh.read(calints(data, 1)).science, planet), reference=calints(data, 3))
+    best, *others = result.candidates
+    limit = np.median(
+        result.map.at(result.limits().map.flux_limit, offset_from_polar(1000.0, np.r_[0:90:5, 180:270:5]))
+    )
+    print(f"{result.headline()} {result.extended.headline()} The limit at 1 arcsec is {1e6 * limit:.1f} uJy.")
+    assert np.linalg.norm(best.offset_mas - planet.position_mas) < 30 and best.false_alarm_prob < 1e-6
+    assert best.flux == pytest.approx(30e-6, rel=0.1)
+    assert all(other.false_alarm_prob > 0.01 for other in others)
+    assert result.extended.ring.inc_deg > 85 and result.extended.ring.pa_deg % 180 == pytest.approx(128.5, abs=1.5)
+    assert limit < 25e-6
 
 
 def test_hd_106906_b_in_miri(data):
-    """With three of the nine dithers, which is quicker."""
+    """By KLIP, which is quicker. The benchmarks have flip."""
     folder = data / "jwst/miri_f1140c"
-    result = dh.reduce(folder / "jw01277019*", reference=sorted(folder.glob("jw01194015*"))[::3])
+    result = dh.reduce(folder / "jw01277019*", reference=folder / "jw01194015*", method="klip")
     best, *others = result.candidates
     print(result.headline())
     assert best.sep_mas == pytest.approx(7110, abs=30)

@@ -16,7 +16,7 @@ from tests.released.contents import EXPECTED, contents
 
 ARCHIVES = sorted(Path(__file__).parent.glob("format-*.tar.xz"))
 
-UNRELEASED = {"FittedSources"}
+UNRELEASED = {"ExtendedLight", "FittedSources"}
 """The stored names that no release has written yet. The next archive must hold them."""
 
 

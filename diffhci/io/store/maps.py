@@ -29,9 +29,9 @@ from diffhci.io.store.folder import FORMAT_VERSION, PathLike, check_format_versi
 from diffhci.io.store.objects import CONTENT, read_objects, write_objects
 
 
-def sky_header(item: Any) -> fits.Header:
-    """Return the keywords that maps and limits share. The WCS gives offsets from the star."""
-    grid, header = item.grid, fits.Header()
+def grid_header(grid: SkyGrid) -> fits.Header:
+    """Return the format's version and a WCS, which gives offsets from the star."""
+    header = fits.Header()
     header["FORMATV"] = (FORMAT_VERSION, "diffhci file format version")
     for axis, kind, sign in ((1, "RA---TAN", -1), (2, "DEC--TAN", 1)):
         header[f"CTYPE{axis}"] = kind
@@ -40,6 +40,12 @@ def sky_header(item: Any) -> fits.Header:
         header[f"CRVAL{axis}"] = (0.0, "coordinates are offsets from the star")
         header[f"CDELT{axis}"] = sign * grid.pixel_scale_mas / 3.6e6
     header["PIXSCALE"] = (grid.pixel_scale_mas, "[mas]")
+    return header
+
+
+def sky_header(item: Any) -> fits.Header:
+    """Return the keywords that maps and limits share."""
+    header = grid_header(item.grid)
     if not math.isnan(item.epoch_mjd):
         header["MJD-OBS"] = item.epoch_mjd
     header["BUNIT"] = header_text(item.unit)

@@ -35,7 +35,7 @@ OBJECTS = {
     "Blocks": Stored("interferometry.blocks:Blocks", "columns values starts order"),
     "Candidate": Stored(
         "detection.candidates:Candidate",
-        "sep_mas pa_deg flux sep_mas_err pa_deg_err flux_err sep_pa_corr snr false_alarm_prob",
+        "sep_mas pa_deg flux sep_mas_err pa_deg_err flux_err sep_pa_corr snr false_alarm_prob kind",
     ),
     "CompletenessMap": Stored("core.limits:CompletenessMap", f"{_LIMITS} grid fluxes snr"),
     "Detector": Stored(
@@ -48,6 +48,9 @@ OBJECTS = {
         "data noise wavelengths_um contrasts frequencies bandwidths pointing_mas fibre_mas",
     ),
     "Evolution": Stored("inference.evolution:Evolution", "log_mass_mjup log_age_myr magnitudes columns name"),
+    "ExtendedLight": Stored(
+        "pipeline.epoch.extended_light:ExtendedLight", "brightness error deconvolved grid unit shapes"
+    ),
     "Fact": Stored("io.frames.facts:Metadatum", "value source status"),
     "FittedSources": Stored("core.fitted_sources:FittedSources", "offset_mas share whitening fwhm_mas"),
     "FixedSource": Stored("orbits.planet:FixedSource", "position_mas flux flux_unit"),

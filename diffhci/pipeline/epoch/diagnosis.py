@@ -75,13 +75,13 @@ def diagnose(detection: Detection, record: Record) -> None:
             f"From {low:.0f} to {high:.0f} mas, positions are marked unseen: under 2% of a planet survives there. "
             f"The frames turn by {field.turn_deg:.2g} degrees, and nothing moves it far enough from its speckles."
         )
-    if detection.extended.any():
-        flux = np.where(detection.extended & detection.map.seen, detection.map.flux, -np.inf)
-        sep_mas, pa_deg = polar_from_offset(detection.map.grid.offsets_mas().reshape(-1, 2)[np.argmax(flux)])
+    if (extended := detection.extended) is not None:
+        snr = np.nan_to_num(extended.in_beam / detection.rescaling.factor * np.sqrt(detection.model.a))
+        sep_mas, pa_deg = polar_from_offset(detection.map.grid.offsets_mas().reshape(-1, 2)[np.argmax(snr)])
+        record.diagnostics["extended_shapes"] = len(extended.shapes)
         record.warn(
-            f"There is extended light, such as a disc or a galaxy, brightest at {sep_mas:.0f} mas, PA {pa_deg:.0f}. "
-            "It counts as noise, so all false-alarm probabilities and limits are cautious, and residual.fits shows "
-            "only part of it."
+            f"There is extended light, such as a disc or a galaxy, clearest near {sep_mas:.0f} mas, PA {pa_deg:.0f}. "
+            "It was fitted, and extended.fits shows it. A planet on it must stand out from any clumps that it has."
         )
     for flux, *offset_mas in detection.unseen_sources:
         sep_mas, pa_deg = polar_from_offset(np.array(offset_mas))

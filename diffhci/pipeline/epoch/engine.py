@@ -17,6 +17,7 @@ from diffhci.detection.channel_maps import ChannelMaps
 from diffhci.flip.drift import Drift
 from diffhci.io.tables.files import result_table
 from diffhci.learned.detector import Detector
+from diffhci.pipeline.epoch.extended_light import ExtendedLight
 from diffhci.pipeline.epoch.free_flux import FreeFlux
 from diffhci.pipeline.epoch.limit_options import LimitOptions
 from diffhci.pipeline.epoch.measurement import Measurement
@@ -46,6 +47,7 @@ class EpochFindings(NamedTuple):
     detector: Detector | None = None
     drift: Drift | None = None
     nulls: Any = None
+    extended: ExtendedLight | None = None
 
 
 class AbstractProducts(abc.ABC):

@@ -26,6 +26,7 @@ from diffhci.detection.sources import KnownSources, apart_from
 from diffhci.flip.drift import Drift
 from diffhci.pipeline.epoch.diagnosis import diagnose
 from diffhci.pipeline.epoch.engine import AbstractEngine, EpochFindings, Origin
+from diffhci.pipeline.epoch.extended_light import ExtendedLight
 from diffhci.pipeline.epoch.job import Job
 from diffhci.pipeline.epoch.limit_options import LimitOptions, unfitted
 from diffhci.pipeline.epoch.measurement import MeasuredSpectrum, Measurement
@@ -50,10 +51,11 @@ class FrameEngine(AbstractEngine):
     origins: Mapping[Candidate, Origin] = dataclasses.field(default_factory=dict)
     _recoveries: dict[Any, Recovery | None] = dataclasses.field(default_factory=dict, init=False)
 
-    @property
+    @functools.cached_property
     def findings(self) -> EpochFindings:
         own = self.detection
-        return EpochFindings(own.map, own.candidates, own.score, own.detector, self.drift, self.nulls)
+        extended = None if own.extended is None else ExtendedLight.of(own.extended, own.empty)
+        return EpochFindings(own.map, own.candidates, own.score, own.detector, self.drift, self.nulls, extended)
 
     @property
     def of_frames(self) -> Self:
@@ -63,7 +65,9 @@ class FrameEngine(AbstractEngine):
     def frames(self) -> Frames:
         """The frames as the method took them, in their own unit."""
         field = self.detection.model.field
-        return field.frames if field.unit == 1 else field.frames.replace(data=field.unit * field.frames.data)
+        if field.unit == 1 and self.detection.extended is None:
+            return field.frames
+        return field.frames.replace(data=field.unit * (field.frames.data + self.detection.extended_frames))
 
     @functools.cached_property
     def channels(self) -> ChannelMaps | None:
@@ -86,7 +90,7 @@ class FrameEngine(AbstractEngine):
         self.check_smooth("There is no filter for the frames")
         if not traced(data) and not np.isfinite(np.asarray(data)[field.frames.good]).all():
             raise InputError("filter needs a finite value wherever frames.good is true.")
-        return self.detection.filter(data / field.unit)
+        return self.detection.filter(data / field.unit - self.detection.extended_frames)
 
     def check_smooth(self, lack: str) -> None:
         """Refuse a use that rests on the derivative of a method for which that would mislead."""
@@ -165,7 +169,10 @@ class FrameEngine(AbstractEngine):
         field = self.detection.model.field
         first = field.frames[0]
         plain = Frames(**{own.name: getattr(first, own.name) for own in dataclasses.fields(Frames)})
-        return plain.replace(data=field.unit * first.data, wavefront=None), self.detection.residual_image
+        light = np.broadcast_to(self.detection.extended_frames, field.frames.data.shape)[:1]
+        return plain.replace(
+            data=np.float32(field.unit * (first.data + light)), wavefront=None
+        ), self.detection.residual_image
 
     def sections(self, result: "Reduction") -> list[page.Section]:
         curve, settings = result.stated_limits().map.curve(), result.record.settings
@@ -186,6 +193,8 @@ class FrameEngine(AbstractEngine):
             ),
             page.facts(result.record.summary()["diagnostics"]),
         ]
+        if result.extended is not None:
+            blocks.insert(-1, page.picture(result.extended.plot(), result.extended.headline()))
         if result.drift is not None:
             caption = "The wavefront's change since the references, on the pupil, and its standard deviation."
             blocks.insert(-1, page.picture(wavefront_figures.drift_figure(result.drift), caption))

@@ -117,7 +117,7 @@ def _left_out(
 def _reduced(job: Job, science: Frames, references: Frames | None, record: Record) -> _Plane | None:
     """Return the null map of these frames without its real sources, or None if it shows extended light."""
     null = job.run([science, references], QuietRecord(record.job, record.seed))[0]
-    if null.extended.any():
+    if null.extended is not None:
         record.warn("A null was left out, as it shows extended light: a reference may have a disc.")
         return None
     noise = null.map

@@ -12,20 +12,21 @@ from astropy.table import Table
 from matplotlib.figure import Figure
 
 from diffhci.core.checks import check_count
-from diffhci.core.device import as_pytree, traced
-from diffhci.core.errors import InputError
+from diffhci.core.device import as_pytree, on_host, traced
+from diffhci.core.errors import InputError, check_known
 from diffhci.core.frames import Frames
 from diffhci.core.likelihood_map import LikelihoodMap
 from diffhci.core.source import Source
 from diffhci.detection.candidates import Candidate
 from diffhci.detection.channel_maps import ChannelMaps
-from diffhci.detection.negative_disc import DiscFit, fit_disc
+from diffhci.detection.extended.disc_fit import FIELDS, DiscFit, DiscLikelihood, fit_disc
 from diffhci.flip.drift import Drift
 from diffhci.inference.reduced_pixels import ReducedPixels
 from diffhci.io.tables.files import result_table
 from diffhci.learned.detector import Detector
 from diffhci.optics.response import AbstractResponse
 from diffhci.pipeline.epoch.engine import AbstractEngine, AbstractProducts, Origin
+from diffhci.pipeline.epoch.extended_light import ExtendedLight
 from diffhci.pipeline.epoch.frame_engine import FrameEngine
 from diffhci.pipeline.epoch.free_flux import FreeFlux
 from diffhci.pipeline.epoch.limit_options import LimitOptions
@@ -33,7 +34,7 @@ from diffhci.pipeline.epoch.limits import Limits
 from diffhci.pipeline.epoch.measurement import Measurement
 from diffhci.pipeline.epoch.nulls_result import Nulls
 from diffhci.pipeline.epoch.reduction_files import write_files
-from diffhci.pipeline.epoch.sources import as_sources
+from diffhci.pipeline.epoch.sources import as_sources, checked_disc
 from diffhci.pipeline.result import AbstractResult, QuietRecord, Record
 from diffhci.report import epoch_figures, page
 from diffhci.scene.disc import Disc
@@ -85,6 +86,11 @@ class Reduction(AbstractResult):
         return self.products.findings.drift
 
     @property
+    def extended(self) -> ExtendedLight | None:
+        """The image of a disc or a galaxy, with its errors, if there is any such light."""
+        return self.products.findings.extended
+
+    @property
     def nulls(self) -> Nulls | None:
         """The maps with no planet, if any were made. A loaded result has their table."""
         return self.products.findings.nulls
@@ -131,6 +137,8 @@ class Reduction(AbstractResult):
         """
         if candidate not in self.candidates:
             raise InputError(f"measure takes one of this result's candidates, not {candidate!r}.")
+        if candidate.kind != "point":
+            raise InputError("measure is for a point source, but this one is extended. See extended and fit_disc.")
         check_count(2, draws=draws)
         engine = self.products.engine
         apart_mas = {own: np.linalg.norm(own.offset_mas - candidate.offset_mas) for own in engine.findings.candidates}
@@ -174,32 +182,65 @@ class Reduction(AbstractResult):
         return self.products.engine.free_flux()
 
     def forward_model(self, image: Disc | Any) -> Any:
-        """Return the S/N map of the frames less the fitted sources, with this light added. Negate a disc to remove it.
+        """Return the S/N map of the frames less the fitted point sources, with this light added. It may be negative.
 
         Args:
             image: A ``Disc``, or the flux in each pixel of ``map.grid``, by which JAX can differentiate the result.
         """
-        detection, light = self._of_frames.detection, image.image(self.map.grid) if isinstance(image, Disc) else image
-        if np.shape(light) != self.map.grid.shape:
-            raise InputError(f"The image has shape {np.shape(light)}, but the map has {self.map.grid.shape}.")
+        detection = self._of_frames.detection
+        light = image.image(self.map.grid) if isinstance(image, Disc) else self._on_the_map(image)
         if traced(light):
             self._of_frames.check_smooth("JAX cannot transform the forward model")
         model, light = detection.model, jnp.asarray(light, "f4")
         with jax.enable_x64(False):
-            snr = model.snr_of(detection.without_fitted().data + model.field.light_of(light))
+            snr = model.snr_of(
+                detection.without_fitted().data + detection.extended_frames + model.field.light_of(light)
+            )
             return snr * np.float32(np.where(detection.map.seen, 1 / detection.rescaling.factor, 0))
 
-    def fit_disc(self, start: Disc) -> DiscFit:
+    def fit_disc(self, start: Disc | None = None, *, free: Sequence[str] | None = None) -> DiscFit:
         """Return the ring whose removal from the frames leaves the least, with its gain over a point source.
 
         Args:
-            start: A first guess.
+            start: A first guess. The default is ``extended.ring``.
+            free: The fields to fit. By default they are the first six, with ``ecc`` and ``aop_deg`` if ``start`` is
+                eccentric, and with ``height`` if it has one.
         """
-        if not (isinstance(start, Disc) and start.flux > 0 < start.radius_mas):
+        if start is None and (self.extended is None or (start := self.extended.ring) is None):
+            raise InputError("No ring was found in these frames. Give fit_disc a first guess, as a diffhci.Disc.")
+        if not (isinstance(start, Disc) and checked_disc(start).flux > 0):
             raise InputError(f"fit_disc starts from a diffhci.Disc with a positive flux and radius, not {start!r}.")
+        if free is None:
+            free = [*FIELDS[:6], *["ecc", "aop_deg"] * bool(start.ecc), *["height"] * bool(start.height)]
+        if not (free := list(dict.fromkeys([free] if isinstance(free, str) else free))):
+            raise InputError("free names no field of the disc, so there is nothing to fit.")
+        check_known("field of a disc", free, FIELDS)
         detection = self._of_frames.detection
         with jax.enable_x64(False):
-            return fit_disc(detection, start)
+            return fit_disc(detection, start, free)
+
+    def disc_likelihood(self) -> Callable[[Any], Any]:
+        """Return the log likelihood of a disc, up to a constant, as a function for optax or for ``numpyro.factor``.
+
+        The function takes a ``Disc``, or an image of the flux in each pixel of ``map.grid``. It takes that light out of
+        the frames, less their fitted point sources, and passes them through the whole method. JAX can compile and
+        differentiate it if the method is smooth.
+        """
+        engine = self._of_frames
+        with on_host():
+            likelihood = DiscLikelihood.of(engine.detection)
+
+        def log_likelihood(disc: Any) -> Any:
+            if traced(image := disc.image(likelihood.grid) if isinstance(disc, Disc) else self._on_the_map(disc)):
+                engine.check_smooth("JAX cannot transform the likelihood of a disc in the frames")
+            return -(likelihood.misfits(image) ** 2).sum() / 2
+
+        return log_likelihood
+
+    def _on_the_map(self, image: Any) -> Any:
+        if np.shape(image) != self.map.grid.shape:
+            raise InputError(f"The image has shape {np.shape(image)}, but the map has {self.map.grid.shape}.")
+        return image
 
     def rerun(self, science: Frames) -> Reduction:
         """Reduce other frames of the same kind, with the settings and the throughput that were found for these.

@@ -17,7 +17,7 @@ from diffhci.io.tables.files import write_table
 if TYPE_CHECKING:
     from diffhci.pipeline.epoch.reduction import Reduction
 
-REDUCTION_STATE, SCORE = "reduction.diffhci", "score.fits"
+REDUCTION_STATE, SCORE, EXTENDED = "reduction.diffhci", "score.fits", "extended.fits"
 
 
 def write_files(result: "Reduction", folder: Path) -> None:
@@ -42,6 +42,8 @@ def write_files(result: "Reduction", folder: Path) -> None:
         header["BUNIT"] = ""
         fits.writeto(folder / SCORE, result.score.astype(np.float32), header)
         write_objects(result.detector, folder / DETECTOR)
+    if result.extended is not None:
+        result.extended.save(folder / EXTENDED)
     if result.drift is not None:
         write_drift(result.drift, folder / "drift.fits")
     if frame is not None and residual is not None:

@@ -6,10 +6,18 @@ from typing import Any
 import numpy as np
 
 from diffhci.core.checks import numbers
+from diffhci.core.device import traced
 from diffhci.core.errors import InputError
 from diffhci.core.frames import Frames
 from diffhci.core.source import Source, flux_for
 from diffhci.detection.sources import Sources
+from diffhci.scene.disc import Disc
+
+# A radius under one mas was given in arcsec, and a height over a half in mas.
+_DISC_RANGES = {
+    "radius_mas": (1, np.inf), "width_mas": (0, np.inf), "inc_deg": (0, 180), "asymmetry": (-0.99, 0.99),
+    "ecc": (0, 0.99), "height": (0, 0.5),
+}  # fmt: skip
 
 
 def as_sources(sources: Any) -> tuple[Source, ...]:
@@ -18,6 +26,27 @@ def as_sources(sources: Any) -> tuple[Source, ...]:
         if not (hasattr(source, "offset_mas") and hasattr(source, "flux_in")):
             raise InputError(f"{source!r} is not a source. Give FixedSource((east_mas, north_mas), flux) or a Planet.")
     return sources
+
+
+def points_and_discs(sources: Any) -> tuple[tuple[Source, ...], list[Disc]]:
+    """Return the point sources and the discs among one source or a list of them."""
+    listed = sources if isinstance(sources, list | tuple) else [sources]
+    discs = [checked_disc(own) for own in listed if isinstance(own, Disc)]
+    return as_sources([own for own in listed if not isinstance(own, Disc)]), discs
+
+
+def checked_disc(disc: Any) -> Disc:
+    """Return a disc whose fields are in range, or are traced."""
+    if not isinstance(disc, Disc):
+        raise InputError(f"{disc!r} is no diffhci.Disc.")
+    for name, value in () if traced(disc) else vars(disc).items():
+        (number,), (low, high) = (
+            numbers(value, f"The disc's {name}", [1], "a number"),
+            _DISC_RANGES.get(name, (-np.inf, np.inf)),
+        )
+        if not low <= number <= high:
+            raise InputError(f"The disc's {name} is {number:g}, but must be from {low:g} to {high:g}.")
+    return disc
 
 
 def source_rows(frames: Frames, sources: Any) -> Sources:

@@ -1,0 +1,1 @@
+"""Discs and galaxies: their light is found, fitted through the method, and taken out of the frames."""
