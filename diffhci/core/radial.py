@@ -8,7 +8,9 @@ _MEDIAN_OF_HALF_NORMAL = 0.6745  # the median absolute value of a standard norma
 
 def robust_scatter(values: np.ndarray) -> float:
     """Return the standard deviation about zero from the median absolute value, so that sources barely count."""
-    return float(np.median(np.abs(values))) / _MEDIAN_OF_HALF_NORMAL
+    half = np.size(values) // 2
+    parted = np.partition(np.abs(values), half, axis=None)  # one index is several times quicker than np.median's three
+    return float(parted[half] + parted[: len(parted) - half].max()) / 2 / _MEDIAN_OF_HALF_NORMAL
 
 
 def radial_scatter(values: np.ndarray, sep: np.ndarray, width: float) -> np.ndarray:

@@ -36,7 +36,7 @@ _STAMP_FWHM = 12  # holds the side lobes of JWST's Lyot stops
 # Where the noise has tails of fewer than ten degrees of freedom, a fitted source below this significance may be a
 # speckle. To leave it out of the noise would hide those tails.
 _HEAVY_TAILS, _SURE_SIGMA = 0.1, 4.5
-_CLUMP_SIGMA = 2.5  # on extended light a higher residual is more likely a clump, and says nothing of the noise
+_MOST_CONFUSED = 0.7  # of a map: where extended light covers more, the rest is too little to show the tails
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -227,7 +227,7 @@ def calibrated(
         raise InputError(field.too_still())
     confusion = np.zeros(grid.shape) if extended is None else extended.confusion(np.sqrt(model.a) * throughput)
     confused = confusion > (scatter := model.scatter(snr))
-    noise = _noise(model, np.where(confused, snr.clip(-_CLUMP_SIGMA * scatter, _CLUMP_SIGMA * scatter), snr), nulls)
+    noise = _noise(model, snr if extended is None else extended.as_noise(snr, scatter, confused), nulls, confused)
     noise = dataclasses.replace(noise, factor=np.hypot(noise.factor, confusion))
     sigma = np.where(np.isfinite(snr), noise.factor / (np.sqrt(model.a) * throughput), np.nan)
     empty = LikelihoodMap(
@@ -273,15 +273,16 @@ def calibrated(
     return detection.counting(trials)
 
 
-def _noise(model: AbstractFittedModel, snr: np.ndarray, nulls: Sequence[np.ndarray]) -> Rescaling:
+def _noise(model: AbstractFittedModel, snr: np.ndarray, nulls: Sequence[np.ndarray], confused: np.ndarray) -> Rescaling:
     """Measure the noise without the fitted sources.
 
     Where its tails are heavy, those that may well be speckles count as noise too.
     """
+    confused = confused & (confused.sum() < _MOST_CONFUSED * np.isfinite(snr).sum())
     grid, fwhm_mas, places_mas = model.field.grid, model.field.response.fwhm_mas, model.sources[:, 1:]
     model_dof, raw = model.model_dof, np.sqrt(model.a) * model.throughput
     sizes = model.sources[:, 0] * model.at(raw / model.scatter(snr), places_mas)
-    noise = rescale(snr, grid, fwhm_mas, places_mas, sizes, model_dof, nulls)
+    noise = rescale(snr, grid, fwhm_mas, places_mas, sizes, model_dof, nulls, confused)
     heights = model.sources[:, 0] * model.at(raw, places_mas)
     factor, dof, tails = (model.at(plane, places_mas) for plane in (noise.factor, noise.dof, noise.tails.inverse_dof))
     uncertain = (tails > _HEAVY_TAILS) & (significance(heights / factor, dof) < _SURE_SIGMA)
@@ -289,7 +290,7 @@ def _noise(model: AbstractFittedModel, snr: np.ndarray, nulls: Sequence[np.ndarr
         return noise
     for height, offset_mas in zip(heights[uncertain], places_mas[uncertain], strict=True):
         snr = snr + height * model.pattern(offset_mas)
-    return rescale(snr, grid, fwhm_mas, places_mas[~uncertain], sizes[~uncertain], model_dof, nulls)
+    return rescale(snr, grid, fwhm_mas, places_mas[~uncertain], sizes[~uncertain], model_dof, nulls, confused)
 
 
 def _point_response(model: AbstractFittedModel, empty: LikelihoodMap, sources_mas: np.ndarray) -> PointResponse:

@@ -97,7 +97,7 @@ def injection_batches(detection: "Detection", count: int, rng: np.random.Generat
     Those of a batch lie in different rings, so that none is another's noise.
     """
     empty, fwhm_mas = detection.empty, detection.map.fwhm_mas
-    free = np.isfinite(detection.rescaling.deviates) & empty.seen & ~detection.confused
+    free = np.isfinite(detection.rescaling.deviates) & empty.seen
     offsets_mas = empty.grid.offsets_mas()[free]
     sep_mas = np.linalg.norm(offsets_mas, axis=-1)
     while count > 0:

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from scipy import ndimage, stats
@@ -66,6 +67,7 @@ def rescale(
     sources_snr: np.ndarray,
     model_dof: float = 0.0,
     nulls: Sequence[np.ndarray] = (),
+    confused: Any = False,
 ) -> Rescaling:
     """Measure the rms of ``snr`` at each position's separation, leaving out that position and the sources.
 
@@ -73,6 +75,7 @@ def rescale(
     The degrees of freedom count independent samples in the ring, from the map's own correlations.
     They are lowered further where the map's tails are heavier than that law. If ``snr`` comes from a model
     of how the noise changes with separation, that model is worth ``model_dof`` more samples in each ring.
+    Positions that are ``confused`` by extended light say nothing of the tails.
     """
     offsets_mas = grid.offsets_mas()
     sep, fwhm_px = _in_ring_widths(grid.separations_mas() / fwhm_mas), fwhm_mas / grid.pixel_scale_mas
@@ -93,7 +96,7 @@ def rescale(
     added = model_dof * np.minimum(stats.f.sf(factor**2 / expected, dof, max(model_dof, 1)) / _MODEL_DOUBTED, 1)
     share, dof = added / (dof + added), dof + added
     factor = np.sqrt((1 - share) * factor**2 + share * expected)
-    deviates = np.where(empty, significance(snr / factor, dof), np.nan)
+    deviates = np.where(empty & np.logical_not(confused), significance(snr / factor, dof), np.nan)
     tails = fit_tail_correction(deviates, nulls, grid.separations_mas() / fwhm_mas, fwhm_px, area_px)
 
     sector = (polar_from_offset(offsets_mas)[1] * _SECTORS // 360).astype(int)
@@ -153,5 +156,6 @@ def _nearby_sums(power: np.ndarray, empty: np.ndarray, sep: np.ndarray, radius_p
     for dy, dx in ((dy, dx) for dy in steps for dx in steps if math.hypot(dy, dx) <= radius_px):
         their_power, their_empty, their_sep = padded[:, reach + dy :, reach + dx :][:, :rows, :columns]
         weight = their_empty * np.exp(-0.5 * (their_sep - here) ** 2)
-        sums += [weight * their_power, weight, weight**2]
+        for total, term in zip(sums, (weight * their_power, weight, weight**2), strict=True):
+            total += term
     return sums * stride**2

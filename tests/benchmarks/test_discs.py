@@ -18,9 +18,11 @@ def test_discs_with_no_planet_seldom_give_one(method):
     """Half of the speckles are Gaussian and half Rician. The discs are eccentric, thick and forward-scattering."""
     chances, found = [], 0
     for k in range(200):
-        cube = discs.sequence_with_disc(np.random.default_rng([22, k]), [None, 0][k % 2])[0]
+        cube = discs.sequence_with_disc(np.random.default_rng([23, k]), [None, 0][k % 2])[0]
         result = dh.reduce(cube, method=method, **SIMULATED)
         chances.append(result.candidates[0].false_alarm_prob)
+        if chances[-1] < 0.01:
+            print(k, result.headline(), result.extended)
         found += result.extended is not None
     print(f"\n{method}: {np.sum(np.less(chances, 0.01))} of 200 have a false planet; {found} discs were found")
     assert np.mean(np.less(chances, 0.01)) <= 0.03

@@ -46,7 +46,9 @@ def test_a_disc_reaches_jwsts_pixels_as_its_grains_would_one_by_one():
     frames, disc, grid = frames.replace(data=0 * frames.data), dh.Disc(1e-3, 500, 40, 60, 30), SkyGrid.centred(700, 62)
     image = np.asarray(disc.image(grid))
     lit = image > 1e-3 * image.max()
-    points = dh.inject(frames, list(map(dh.FixedSource, grid.offsets_mas()[lit], image[lit].tolist()))).data
+    points = dh.inject(
+        frames, list(map(dh.FixedSource, grid.offsets_mas()[lit], image[lit].tolist(), strict=True))
+    ).data
     assert np.abs(dh.inject(frames, disc).data - points).max() < 0.05 * points.max()
 
 

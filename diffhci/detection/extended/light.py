@@ -12,6 +12,7 @@ from diffhci.core.sky import SkyGrid
 from diffhci.detection.extended.shapes import Shape
 from diffhci.detection.field import Field
 
+_CLUMP_SIGMA = 3.0  # on extended light, a higher residual is more likely a clump than noise
 _MARGIN_FWHM = 3.0  # light this far outside the searched field still reaches into it
 
 CLUMPINESS = 0.25
@@ -44,6 +45,11 @@ class FittedLight:
     def confusion(self, per_flux: np.ndarray) -> np.ndarray:
         """Return the raw S/N that clumps and the fit's errors add, given that of a source of unit flux."""
         return np.hypot(CLUMPINESS * self.in_beam * np.nan_to_num(per_flux), self.snr_error)
+
+    def as_noise(self, snr: np.ndarray, scatter: np.ndarray, confused: np.ndarray) -> np.ndarray:
+        """Return a raw map from which to measure the noise: without its clumps, and with the power that the fit took."""
+        snr = np.where(confused, snr.clip(-_CLUMP_SIGMA * scatter, _CLUMP_SIGMA * scatter), snr)
+        return snr * np.hypot(1, (self.snr_error / scatter).clip(max=1))
 
     def error(self, sigma: np.ndarray) -> np.ndarray:
         """Return the error of the flux within one PSF, given a point source's, which counts the clumps too."""
