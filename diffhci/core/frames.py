@@ -83,13 +83,15 @@ class Frames(eqx.Module):
             star_xy: The star's pixel, counting from 0.
             sigma: The error of each pixel, in the unit of ``data``.
             epoch_mjd: The date of each frame.
-            **labels: The other fields. ``pixel_scale_mas``, along x and along y, is required.
+            **labels: The other fields. ``pixel_scale_mas`` is required: one number, or one each for x and y.
 
         Returns:
             The frames, in single precision and with no distortion.
         """
         if unit := str(getattr(data, "unit", None) or ""):
             sigma = plain(sigma, "sigma", unit)
+        if np.ndim(scale_mas := labels.get("pixel_scale_mas", ())) == 0:
+            labels["pixel_scale_mas"] = (scale_mas, scale_mas)
         data, sigma = unmasked(data, np.float32), unmasked(sigma, np.float32)
         good = np.isfinite(data) & (np.isfinite(sigma) & (sigma > 0))
         if not sigma.ndim and all(np.array_equal(own, good[0]) for own in good):

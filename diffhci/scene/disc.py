@@ -1,18 +1,21 @@
 """A ring of dust in scattered light."""
 
 import dataclasses
+import math
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.stats import norm
 from jaxtyping import Array, Float
 
 from diffhci.core.quantities import plain_units
 from diffhci.core.sky import SkyGrid, turn
 
 _LAYERS = np.linspace(-3, 3, 13, dtype="f4")  # heights in scale heights, close enough for their sum to be smooth
+_AZIMUTHS = np.linspace(0, math.tau, 720, endpoint=False, dtype="f4")  # they resolve the ends of an edge-on ring
 
 
 @plain_units
@@ -23,7 +26,7 @@ class Disc(eqx.Module):
     pixel. It is a pytree, and JAX can differentiate its image by every field.
 
     Attributes:
-        flux: The whole ring's, in the unit of a planet's flux.
+        flux: The whole ring's, in the unit of a planet's flux, whether or not it all lies in the field.
         radius_mas: The semi-major axis of its brightest line.
         width_mas: The standard deviation of its light in radius.
         inc_deg: The inclination, which is 0 for a ring that is seen face on.
@@ -64,15 +67,26 @@ def _image(disc: Disc, offsets_mas: Array, blur_mas: Array, layers: Array) -> Ar
     sharp, narrow = (blur_mas**4 / (blur_mas**2 + 2 * (disc.width_mas * share) ** 2) for share in (1, jnp.cos(inc)))
     thin = narrow + (scale_mas * jnp.sin(inc) / 4) ** 2
     squash = jnp.sqrt(jnp.cos(inc) ** 2 + thin / disc.radius_mas**2)
+
+    def along_a_ray(cosine: Array, sine: Array) -> tuple[Array, Array, Array]:
+        """Return the ring's distance, width and brightness in a direction of its plane."""
+        stretch = (1 - disc.ecc**2) / (1 + disc.ecc * (cosine * jnp.cos(aop) + sine * jnp.sin(aop)))
+        variance = disc.width_mas**2 + sharp * (1 - sine**2) + thin * (sine / squash) ** 2
+        phase = (1 + disc.asymmetry**2 - 2 * disc.asymmetry * jnp.sin(inc) * sine) ** -1.5
+        return stretch * disc.radius_mas, jnp.sqrt(variance), phase / stretch**2
+
     towards = (across - layers[:, None, None] * scale_mas * jnp.sin(inc)) / squash
     distance_mas = jnp.sqrt(along**2 + towards**2 + 1e-6)
-    cosine, sine = along / distance_mas, towards / distance_mas
-    stretch = (1 - disc.ecc**2) / (1 + disc.ecc * (cosine * jnp.cos(aop) + sine * jnp.sin(aop)))
-    variance = disc.width_mas**2 + sharp * cosine**2 + thin * (sine / squash) ** 2
-    radial = jnp.exp(-((distance_mas - stretch * disc.radius_mas) ** 2) / (2 * variance)) / jnp.sqrt(variance)
-    vertical = jnp.exp(
-        -((layers[:, None, None] / (distance_mas / (stretch * disc.radius_mas)).clip(0.3) ** disc.flaring) ** 2) / 2
-    )
-    phase = (1 + disc.asymmetry**2 - 2 * disc.asymmetry * jnp.sin(inc) * sine) ** -1.5
-    light = jnp.sum(radial * vertical / vertical.sum(axis=0) * phase / stretch**2, axis=0)
-    return disc.flux * light / light.sum()
+    ring_mas, width_mas, brightness = along_a_ray(along / distance_mas, towards / distance_mas)
+    light = brightness * norm.pdf(distance_mas, ring_mas, width_mas)
+    if len(layers) > 1:
+        heights, step = (distance_mas / ring_mas).clip(0.3) ** disc.flaring, layers[1] - layers[0]
+        light *= (
+            step
+            * norm.pdf(layers[:, None, None], scale=heights)
+            / (2 * norm.cdf((layers[-1] + step / 2) / heights) - 1)
+        )
+    # The whole ring's light is integrated along rays, since some of it may lie outside the grid.
+    ring_mas, width_mas, brightness = along_a_ray(np.cos(_AZIMUTHS), np.sin(_AZIMUTHS))
+    mean_mas = ring_mas * norm.cdf(ring_mas / width_mas) + width_mas * norm.pdf(ring_mas / width_mas)
+    return disc.flux * light.sum(axis=0) * (2 * blur_mas) ** 2 / (math.tau * squash * jnp.mean(brightness * mean_mas))

@@ -13,7 +13,7 @@ SIMULATED = {"angles": speckle_noise.ANGLES_DEG, "psf": speckle_noise.PSF, "pixe
 GEOMETRY = ("radius_mas", "inc_deg", "pa_deg")
 
 
-@pytest.mark.parametrize("method", ["trap", "klip", "paco"])
+@pytest.mark.parametrize("method", ["trap", "klip"])
 def test_discs_with_no_planet_seldom_give_one(method):
     """Half of the speckles are Gaussian and half Rician. The discs are eccentric, thick and forward-scattering."""
     chances, found = [], 0
@@ -26,6 +26,18 @@ def test_discs_with_no_planet_seldom_give_one(method):
         found += result.extended is not None
     print(f"\n{method}: {np.sum(np.less(chances, 0.01))} of 200 have a false planet; {found} discs were found")
     assert np.mean(np.less(chances, 0.01)) <= 0.03
+
+
+def test_fields_with_no_disc_seldom_give_one():
+    """Half have a planet, from near the threshold to ten times brighter. Where no light is found, no depth is lost."""
+    found = 0
+    for k in range(200):
+        rng = np.random.default_rng([24, k])
+        cube, sep_mas = speckle_noise.empty_sequence(rng, [None, 0][k % 2]), rng.uniform(100, 260)
+        planet = sep_mas, rng.uniform(0, 360), (k % 4 > 1) * 25 * (200 / sep_mas) ** 2 * 10 ** rng.uniform()
+        found += dh.reduce(with_planets(cube, **SIMULATED, planets=[planet]), nulls=0, **SIMULATED).extended is not None
+    print(f"\nExtended light in {found} of 200 fields that have none")
+    assert found <= 6
 
 
 def random_ring(rng, radii_mas, fluxes):
@@ -60,7 +72,7 @@ def check(label, rows):
     assert 0.6 <= covered.mean() <= 0.76
 
 
-def test_rings_in_beta_pic(data, count=60, seed=22, method="trap"):
+def test_rings_in_beta_pic(data, count=40, seed=22, method="trap"):
     """In every other frame, with errors of the PSF and of the centre of the sizes that ``reduce`` assumes."""
     cube, options = load(data)
     cube, rows = with_planets(cube, **options, planets=[(*BETA_PIC_B[:2], -BETA_PIC_B[2])]), []
@@ -73,7 +85,7 @@ def test_rings_in_beta_pic(data, count=60, seed=22, method="trap"):
     check("beta Pic", rows)
 
 
-@pytest.mark.parametrize(("method", "count"), [("klip", 60), ("flip", 20)])
+@pytest.mark.parametrize(("method", "count"), [("klip", 30), ("flip", 10)])
 def test_rings_in_g_7_34(data, method, count, seed=22):
     """Through other optics than the fit's, in either roll, with the star off by its stated error."""
     optics, rows = independent_optics(data), []

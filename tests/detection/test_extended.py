@@ -41,6 +41,24 @@ def test_a_rings_image_is_that_of_its_grains(shape):
     assert np.abs(image - true).max() < (0.1 if "height" in shape else 0.04) * true.max()
 
 
+def test_a_rings_flux_does_not_depend_on_the_grid():
+    for disc in (
+        dh.Disc(1, 350, 0, 60, 35),
+        dh.Disc(1, 350, 30, 90, 10, 0.5),
+        dh.Disc(1, 300, 40, 70, 0, ecc=0.2, height=0.1),
+    ):
+        whole, part = (np.asarray(disc.image(SkyGrid.centred(radius_mas, 10.0))) for radius_mas in (900, 200))
+        assert whole.sum() == pytest.approx(1, abs=0.02)
+        np.testing.assert_allclose(part, whole[70:-70, 70:-70], atol=1e-8)
+
+
+@pytest.mark.slow
+def test_two_planets_on_opposite_sides_are_no_ring():
+    cube = speckle_noise.empty_sequence(np.random.default_rng(24), None)
+    pair = dh.reduce(with_planets(cube, **SEQUENCE, planets=[(184, 59, 80), (194, 239, 80)]), **SEQUENCE)
+    assert pair.extended is None and [own.flux for own in detections(pair)] == pytest.approx([80, 80], rel=0.2)
+
+
 def test_a_disc_reaches_jwsts_pixels_as_its_grains_would_one_by_one():
     frames = dh.simulate(star_jy=0.3, rolls_deg=[20], references=0).light
     frames, disc, grid = frames.replace(data=0 * frames.data), dh.Disc(1e-3, 500, 40, 60, 30), SkyGrid.centred(700, 62)

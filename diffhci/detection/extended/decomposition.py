@@ -20,7 +20,7 @@ from diffhci.detection.extended.light import FittedLight, on_grid, wide_grid, wi
 from diffhci.detection.extended.shapes import Shape, ShapeFilter
 from diffhci.detection.extended.whitening import MapNoise
 from diffhci.detection.fitted_model import AbstractFittedModel
-from diffhci.detection.sources import Sources, peak_offset
+from diffhci.detection.sources import Sources, apart_from, peak_offset
 from diffhci.scene.disc import Disc
 
 _TRIED_SNR = 4.0  # noise reaches this among the shapes of a small field, so nothing fainter is worth a pass
@@ -76,8 +76,13 @@ class Decomposition:
             np.reshape([self._response(k) for k in range(len(self.parts))], (-1, *self.left.shape))
         )
 
-    def fitted(self, seeds: Sequence[Shape]) -> FittedLight | None:
-        """Try these shapes and then others, and return those that pay, unless point sources alone do as well."""
+    def fitted(self, seeds: Sequence[Shape], rivals: Sources) -> FittedLight | None:
+        """Try these shapes and then others, and return those that pay, unless point sources alone do as well.
+
+        ``rivals`` are the sources that were fitted before there was any shape. They are always among those points.
+        """
+        for offset_mas in apart_from(rivals, self.points, self.model.field.response.fwhm_mas / 10)[:, 1:].tolist():
+            self._add(Point(*offset_mas))
         self._settle()
         for index in range(len(self.parts)):
             self._refine(index)
@@ -90,9 +95,11 @@ class Decomposition:
                 break
         self._settle()
         shapes = np.array([not isinstance(part, Point) for part in self.parts], bool)
-        if self._pruned(~shapes)[1] < self._pruned(self.fluxes > 0)[1] + _FIRST_COST or not self.fluxes[shapes].any():
-            return None
-        return self._result(shapes)
+        points, cost = self._pruned(~shapes)
+        # Two planets seldom mimic the ends of a ring, so a shape that takes the place of two pays no more.
+        first_cost = _FIRST_COST * (np.count_nonzero(points) < len(self.points) + 2)
+        margin = cost - self._pruned(self.fluxes > 0)[1]
+        return self._result(shapes, margin) if margin > first_cost and self.fluxes[shapes].any() else None
 
     @property
     def change(self) -> float:
@@ -138,6 +145,11 @@ class Decomposition:
         power = fft.irfft2(np.abs(fft.rfft2(ideal)) ** 2 * self.noise.spectrum, ideal.shape)[0, 0]
         flux = _PROBE_SNR / np.sqrt(power)
         return (self._exact - self._snr_less(self._gone[0], self._gone[1] + flux * image)) / flux
+
+    def _add(self, part: Shape | Point) -> None:
+        self.parts, self._images = [*self.parts, part], [*self._images, self._image_of(part)]
+        self.fluxes, self._removed = np.append(self.fluxes, 0.0), np.append(self._removed, 0.0)
+        self.responses = np.concatenate([self.responses, np.float32(self._response(-1))[None]])
 
     def _solver(self) -> Callable[[np.ndarray], tuple[np.ndarray, np.ndarray, float]]:
         """Return a function from the free parts to the best fluxes, the chi-squared that each saves, and the rest."""
@@ -207,9 +219,7 @@ class Decomposition:
         before = self._pruned(self.fluxes > 0)[1]
         self._tried |= set(map(_key, parts))
         for part in parts:
-            self.parts, self._images = [*self.parts, part], [*self._images, self._image_of(part)]
-            self.fluxes, self._removed = np.append(self.fluxes, 0.0), np.append(self._removed, 0.0)
-            self.responses = np.concatenate([self.responses, np.float32(self._response(-1))[None]])
+            self._add(part)
         better = self._pruned(np.ones(len(self.parts), bool))[1] < before - 1
         for index in range(len(self.parts) - len(parts), len(self.parts)):
             self._refine(index)
@@ -260,7 +270,7 @@ class Decomposition:
         highest = [np.inf, values[0] / 2, 89.5, np.inf, 0.9, 0.4, 0.4]
         return ring_at(values.clip(lowest, highest)), float(pulls @ change)
 
-    def _result(self, shapes: np.ndarray) -> FittedLight:
+    def _result(self, shapes: np.ndarray, margin: float) -> FittedLight:
         """Return the shapes that are in use. Their errors leave the fluxes of the point sources free too."""
         used, field = self.fluxes > 0, self.model.field
         samples = self.noise.whitened(self.responses[used]) * self.fluxes[used, None]
@@ -271,4 +281,6 @@ class Decomposition:
         beams = on_grid(within_beam(images, field.response.fwhm_mas / self.grid.pixel_scale_mas), field.grid)
         errors = (np.linalg.norm(np.tensordot(deviations, own, 1), axis=0) for own in (beams, self.responses[kept]))
         parts: list[Any] = [self.parts[k] for k in kept]
-        return FittedLight(parts, self.fluxes[kept], self.image, np.tensordot(self.fluxes[kept], beams, 1), *errors)
+        return FittedLight(
+            parts, self.fluxes[kept], self.image, np.tensordot(self.fluxes[kept], beams, 1), *errors, margin=margin
+        )

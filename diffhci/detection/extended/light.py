@@ -33,6 +33,7 @@ class FittedLight:
         in_beam: On the map's grid, the flux within one PSF of each position.
         beam_error: Its standard deviation, from the errors of the fluxes.
         snr_error: The standard deviation that those errors leave in the raw S/N map.
+        margin: By how much chi-squared, with the costs of the parts, is lower than for point sources alone.
     """
 
     shapes: Sequence[Shape]
@@ -41,13 +42,14 @@ class FittedLight:
     in_beam: Float[np.ndarray, "y x"]
     beam_error: Float[np.ndarray, "y x"]
     snr_error: Float[np.ndarray, "y x"]
+    margin: float = dataclasses.field(kw_only=True)
 
     def confusion(self, per_flux: np.ndarray) -> np.ndarray:
         """Return the raw S/N that clumps and the fit's errors add, given that of a source of unit flux."""
         return np.hypot(CLUMPINESS * self.in_beam * np.nan_to_num(per_flux), self.snr_error)
 
     def as_noise(self, snr: np.ndarray, scatter: np.ndarray, confused: np.ndarray) -> np.ndarray:
-        """Return a raw map from which to measure the noise: without its clumps, and with the power that the fit took."""
+        """Return a raw map from which to measure the noise: without clumps, and with the power that the fit took."""
         snr = np.where(confused, snr.clip(-_CLUMP_SIGMA * scatter, _CLUMP_SIGMA * scatter), snr)
         return snr * np.hypot(1, (self.snr_error / scatter).clip(max=1))
 

@@ -83,16 +83,16 @@ def fit_extended(learn: Learn, model: AbstractFittedModel, seeds: list[Shape], *
     Returns:
         None if point sources alone do as well.
     """
-    light, known = None, model.known
+    light, known, rivals = None, model.known, model.sources
     if gently and (gentle := model.gentlest()) is not None and (clear := suspects(gentle, _RESOLVED_FWHM)):
-        light = (fit := Decomposition(gentle, None)).fitted(clear)
+        light = (fit := Decomposition(gentle, None)).fitted(clear, gentle.sources)
         known = known if light is None else KnownSources(fit.points, known.spectra)
     if light is None and not seeds:
         return None
     for _ in range(_ROUNDS):
         if (earlier := light) is not None:
             model = learn(known._replace(extended=earlier.image)).fit_sources(known.rows, halt=lambda _: True).model
-        if (light := (fit := Decomposition(model, earlier)).fitted(seeds)) is None:
+        if (light := (fit := Decomposition(model, earlier)).fitted(seeds, rivals)) is None:
             return None
         known, seeds = KnownSources(fit.points, model.known.spectra), []
         if earlier is not None and fit.change < _SETTLED:

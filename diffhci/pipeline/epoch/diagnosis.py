@@ -12,6 +12,8 @@ from diffhci.detection.fitted_model import MAX_BRIGHT
 from diffhci.io.frames.visit import LEFT_OUT, Visit
 from diffhci.pipeline.result import Record
 
+_CLOSE_CHI2 = 16.0  # it decides only whether the user is told that two models fit alike
+
 
 def warn_of_odd_frames(frames: Frames, record: Record) -> None:
     if len(frames) > 2 and np.ptp(frames.angle_deg) > 0 and np.abs(frames.angle_deg).max() <= 2 * np.pi:
@@ -76,12 +78,12 @@ def diagnose(detection: Detection, record: Record) -> None:
             f"The frames turn by {field.turn_deg:.2g} degrees, and nothing moves it far enough from its speckles."
         )
     if (extended := detection.extended) is not None:
-        snr = np.nan_to_num(extended.in_beam / detection.rescaling.factor * np.sqrt(detection.model.a))
-        sep_mas, pa_deg = polar_from_offset(detection.map.grid.offsets_mas().reshape(-1, 2)[np.argmax(snr)])
-        record.diagnostics["extended_shapes"] = len(extended.shapes)
+        clearest = max((own for own in detection.candidates if own.kind == "extended"), key=lambda own: own.snr)
+        record.diagnostics |= {"extended_shapes": len(extended.shapes), "extended_gain_over_points": extended.margin}
         record.warn(
-            f"There is extended light, such as a disc or a galaxy, clearest near {sep_mas:.0f} mas, PA {pa_deg:.0f}. "
-            "It was fitted, and extended.fits shows it. A planet on it must stand out from any clumps that it has."
+            f"There is extended light, such as a disc or a galaxy, clearest near {clearest.sep_mas:.0f} mas, PA "
+            f"{clearest.pa_deg:.0f}. It was fitted, and extended.fits shows it. A planet on it must stand out from any "
+            "clumps that it has." + " Point sources alone fit nearly as well." * bool(extended.margin < _CLOSE_CHI2)
         )
     for flux, *offset_mas in detection.unseen_sources:
         sep_mas, pa_deg = polar_from_offset(np.array(offset_mas))

@@ -20,6 +20,7 @@ from diffhci.core.source import Source
 from diffhci.detection.candidates import Candidate
 from diffhci.detection.channel_maps import ChannelMaps
 from diffhci.detection.extended.disc_fit import FIELDS, DiscFit, DiscLikelihood, fit_disc
+from diffhci.detection.extended.light import wide_grid
 from diffhci.flip.drift import Drift
 from diffhci.inference.reduced_pixels import ReducedPixels
 from diffhci.io.tables.files import result_table
@@ -188,7 +189,7 @@ class Reduction(AbstractResult):
             image: A ``Disc``, or the flux in each pixel of ``map.grid``, by which JAX can differentiate the result.
         """
         detection = self._of_frames.detection
-        light = image.image(self.map.grid) if isinstance(image, Disc) else self._on_the_map(image)
+        light = self._drawn(image)
         if traced(light):
             self._of_frames.check_smooth("JAX cannot transform the forward model")
         model, light = detection.model, jnp.asarray(light, "f4")
@@ -231,13 +232,16 @@ class Reduction(AbstractResult):
             likelihood = DiscLikelihood.of(engine.detection)
 
         def log_likelihood(disc: Any) -> Any:
-            if traced(image := disc.image(likelihood.grid) if isinstance(disc, Disc) else self._on_the_map(disc)):
+            if traced(image := self._drawn(disc)):
                 engine.check_smooth("JAX cannot transform the likelihood of a disc in the frames")
             return -(likelihood.misfits(image) ** 2).sum() / 2
 
         return log_likelihood
 
-    def _on_the_map(self, image: Any) -> Any:
+    def _drawn(self, image: Disc | Any) -> Any:
+        """Return the image of a disc, or an image that has the map's shape."""
+        if isinstance(image, Disc):
+            return checked_disc(image).image(wide_grid(self._of_frames.detection.model.field))
         if np.shape(image) != self.map.grid.shape:
             raise InputError(f"The image has shape {np.shape(image)}, but the map has {self.map.grid.shape}.")
         return image

@@ -59,8 +59,10 @@ def _merged(found: list[Origin], deepest: str, fwhm_mas: float) -> dict[Candidat
     """Return one candidate for each place, best first.
 
     The luckiest version of a candidate is biased, so that of the deepest map is taken if it is a detection there.
+    Its extended light comes last.
     """
     origins: dict[Candidate, Origin] = {}
+    patches = [own for own in found if own.candidate.kind == "extended" and own.candidate.false_alarm_prob == 1]
     found = sorted(found, key=lambda origin: (origin.candidate.false_alarm_prob, -origin.candidate.snr))
     while found and (not origins or found[0].candidate.false_alarm_prob < LISTED_BELOW):
         best = found[0].candidate
@@ -70,4 +72,4 @@ def _merged(found: list[Origin], deepest: str, fwhm_mas: float) -> dict[Candidat
         origin = next(sure, near[0])
         origins[dataclasses.replace(origin.candidate, false_alarm_prob=best.false_alarm_prob)] = origin
         found = [o for o in found if not any(o is other for other in near)]
-    return origins
+    return origins | {own.candidate: own for own in patches if own.label == deepest}
