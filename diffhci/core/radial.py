@@ -3,14 +3,14 @@
 import numpy as np
 from scipy import ndimage
 
-_MEDIAN_OF_HALF_NORMAL = 0.6745  # the median absolute value of a standard normal variable
+MEDIAN_OF_HALF_NORMAL = 0.6745  # the median absolute value of a standard normal variable
 
 
 def robust_scatter(values: np.ndarray) -> float:
     """Return the standard deviation about zero from the median absolute value, so that sources barely count."""
     half = np.size(values) // 2
     parted = np.partition(np.abs(values), half, axis=None)  # one index is several times quicker than np.median's three
-    return float(parted[half] + parted[: len(parted) - half].max()) / 2 / _MEDIAN_OF_HALF_NORMAL
+    return float(parted[half] + parted[: len(parted) - half].max()) / 2 / MEDIAN_OF_HALF_NORMAL
 
 
 def radial_scatter(values: np.ndarray, sep: np.ndarray, width: float) -> np.ndarray:

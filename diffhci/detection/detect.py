@@ -226,9 +226,10 @@ def calibrated(
     if np.count_nonzero(np.isfinite(snr)) * grid.pixel_scale_mas**2 < 20 * fwhm_mas**2:
         raise InputError(field.too_still())
     confusion = np.zeros(grid.shape) if extended is None else extended.confusion(np.sqrt(model.a) * throughput)
-    confused = confusion > (scatter := model.scatter(snr))
-    noise = _noise(model, snr if extended is None else extended.as_noise(snr, scatter, confused), nulls, confused)
-    noise = dataclasses.replace(noise, factor=np.hypot(noise.factor, confusion))
+    confused, excess = confusion > (scatter := model.scatter(snr)), model.excess_noise()
+    even = (snr if extended is None else extended.as_noise(snr, scatter, confused)) / excess
+    noise = _noise(model, even, nulls, confused)
+    noise = dataclasses.replace(noise, factor=np.hypot(excess * noise.factor, confusion))
     sigma = np.where(np.isfinite(snr), noise.factor / (np.sqrt(model.a) * throughput), np.nan)
     empty = LikelihoodMap(
         flux=snr / noise.factor * sigma,

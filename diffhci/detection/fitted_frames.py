@@ -8,15 +8,17 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+from scipy import ndimage
 
 from diffhci.core.device import traced
 from diffhci.core.errors import InputError
 from diffhci.core.frames import Frames
 from diffhci.core.likelihood_map import LikelihoodMap
+from diffhci.core.radial import MEDIAN_OF_HALF_NORMAL, robust_scatter
 from diffhci.core.sky import offset_from_polar, polar_axes, polar_from_offset
 from diffhci.detection import throughput as losses
 from diffhci.detection.field import Field
-from diffhci.detection.fitted_model import AbstractFittedModel, Learn, SourceDraws
+from diffhci.detection.fitted_model import TEMPLATE_ERROR, AbstractFittedModel, Learn, SourceDraws
 from diffhci.detection.matched_filter import MatchedFilter
 from diffhci.detection.method import FrameSubtraction
 from diffhci.detection.outskirts import Outskirts
@@ -24,6 +26,7 @@ from diffhci.detection.source_fit import fit_negative_companions
 from diffhci.detection.source_posterior import source_draws
 from diffhci.detection.sources import KnownSources, Sources, without_sources
 from diffhci.detection.weights import pixel_weights
+from diffhci.optics.bank import TemplateBank
 from diffhci.scene.template_errors import template_errors
 
 if TYPE_CHECKING:
@@ -32,6 +35,7 @@ if TYPE_CHECKING:
 
 _OUTSIDE_SNR = 8.0  # higher than inside the field, as the noise there is not measured
 _RIDGE = 1e-3  # keeps two sources at one position from throwing each other away
+_CHANCE_SIGMA = 3.0  # the power of a few dozen pixels scatters, and only what passes this is taken as more noise
 _NEIGHBOUR_FWHM = 3.0  # a fitted source this near to another is free in that one's errors
 
 
@@ -136,9 +140,30 @@ class AbstractFittedFrames(AbstractFittedModel):
     ) -> SourceDraws:
         return source_draws(detection, self, candidate, count, rng)
 
+    def excess_noise(self) -> Any:
+        """Weight the power that is too fine for any source by each position's template, as a sandwich variance does.
+
+        A bad pixel rings once its frame has been shifted, and any side lobe that falls there then makes a peak. A
+        finished image has no noise that is finer than its PSF.
+        """
+        field, weights = self.field, self.matched.weights
+        if not field.frames.instrument:
+            return 1.0
+        whitened = self.matched.weigh(self.residual) / np.sqrt(weights.clip(min=1e-30))
+        fine = whitened - ndimage.gaussian_filter(whitened, 1.0, axes=(1, 2))
+        power = (fine**2 - weights * (TEMPLATE_ERROR * self.light(self.sources)) ** 2).clip(min=0)
+        # One template serves for all positions: that of a source clear of the mask.
+        clear_px = np.full(1, field.frames.room_px / 2)
+        squared = np.tensordot(field.bank.weights(clear_px, clear_px)[:, 0, 0], field.bank.kernels, 1) ** 2
+        bank = TemplateBank(squared[None], lambda x, y: np.ones((1, len(y), len(x))))
+        ratio = field.scan(weights * power, bank) / np.where(np.isfinite(self.a), field.scan(weights, bank), np.nan)
+        ratio /= self.scatter(ratio) * MEDIAN_OF_HALF_NORMAL
+        return np.sqrt(np.fmax(ratio - _CHANCE_SIGMA * robust_scatter(ratio[np.isfinite(ratio)] - 1), 1))
+
     def own_snr(self) -> np.ndarray:
         information = [self.matched.normal_equations(source[None, 1:])[0][0, 0] for source in self.sources]
-        return self.sources[:, 0] * np.sqrt(information) / self._noise_at(self.sources)
+        excess = self.at(self.excess_noise() + np.zeros(self.a.shape), self.sources[:, 1:])
+        return self.sources[:, 0] * np.sqrt(information) / (excess * self._noise_at(self.sources))
 
     def _noise_at(self, sources: Sources) -> np.ndarray:
         """Return the scatter of the raw S/N at each source, or for one outside the field, at its edge."""

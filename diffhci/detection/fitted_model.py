@@ -170,6 +170,10 @@ class AbstractFittedModel(abc.ABC):
         """Return the known sources with the shape that they show, if the method should be set up again with it."""
         return None
 
+    def excess_noise(self) -> Any:
+        """Return the factor by which each position's noise passes its ring's, where the pixels themselves show that."""
+        return 1.0
+
     def gentlest(self) -> AbstractFittedModel | None:
         """Return a model of the same frames that learns nothing from a bright disc, if this one may."""
         return None

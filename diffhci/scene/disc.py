@@ -87,6 +87,6 @@ def _image(disc: Disc, offsets_mas: Array, blur_mas: Array, layers: Array) -> Ar
             / (2 * norm.cdf((layers[-1] + step / 2) / heights) - 1)
         )
     # The whole ring's light is integrated along rays, since some of it may lie outside the grid.
-    ring_mas, width_mas, brightness = along_a_ray(np.cos(_AZIMUTHS), np.sin(_AZIMUTHS))
+    ring_mas, width_mas, brightness = along_a_ray(jnp.cos(_AZIMUTHS), jnp.sin(_AZIMUTHS))
     mean_mas = ring_mas * norm.cdf(ring_mas / width_mas) + width_mas * norm.pdf(ring_mas / width_mas)
     return disc.flux * light.sum(axis=0) * (2 * blur_mas) ** 2 / (math.tau * squash * jnp.mean(brightness * mean_mas))

@@ -8,7 +8,7 @@ import pytest
 from astropy.io import fits
 
 import diffhci as dh
-from diffhci.core.sky import SkyGrid, offset_from_polar
+from diffhci.core.sky import SkyGrid, offset_from_polar, pixel_positions
 from tests import discs, speckle_noise
 from tests.adi import with_planets
 from tests.synthetic import gaussian, speckled_image
@@ -130,3 +130,14 @@ def test_a_galaxy_is_extended_and_a_close_pair_is_not():
         galaxy.fit_disc(dh.Disc(10, 0.4, 0.05, 60, 0))
     pair = dh.reduce(image + 40 * (gaussian(image.shape, 59, 55) + gaussian(image.shape, 65, 55)), **IMAGE)
     assert pair.extended is None and [own.flux for own in detections(pair)] == pytest.approx([40, 40], rel=0.15)
+
+
+@pytest.mark.slow
+def test_a_patch_of_noisy_pixels_raises_the_errors_there_alone():
+    sim, rng = dh.simulate(star_jy=0.3, rolls_deg=[0]), np.random.default_rng(0)
+    frames, at_mas = sim.science, np.array([900.0, 500.0])
+    patch = np.linalg.norm(pixel_positions(frames.shape) - frames.pixel(at_mas)[0], axis=-1) < 3
+    noisy = frames.replace(data=np.float32(frames.data + 3.5 * frames.sigma * patch * rng.normal(size=frames.shape)))
+    clean, spoilt = (dh.reduce(own, reference=sim.reference, method="klip").map for own in (frames, noisy))
+    assert spoilt.sigma_at(at_mas) > 1.3 * clean.sigma_at(at_mas)
+    assert np.nanmedian(spoilt.sigma / clean.sigma) == pytest.approx(1, abs=0.05)

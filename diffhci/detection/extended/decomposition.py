@@ -16,7 +16,7 @@ from jaxtyping import Float
 from scipy import fft, linalg, optimize
 
 from diffhci.core.progress import track
-from diffhci.detection.extended.light import FittedLight, on_grid, wide_grid, within_beam
+from diffhci.detection.extended.light import FittedLight, clump_flux, on_grid, wide_grid, within_beam
 from diffhci.detection.extended.shapes import Shape, ShapeFilter
 from diffhci.detection.extended.whitening import MapNoise
 from diffhci.detection.fitted_model import AbstractFittedModel
@@ -277,10 +277,11 @@ class Decomposition:
         values, vectors = np.linalg.eigh(samples @ samples.T + np.eye(used.sum()))  # no flux is far more than doubled
         deviations = (self.fluxes[used, None] * vectors / np.sqrt(values))[shapes[used]].T
         (kept,) = np.nonzero(used & shapes)
-        images = np.array([self._images[k] for k in kept])
-        beams = on_grid(within_beam(images, field.response.fwhm_mas / self.grid.pixel_scale_mas), field.grid)
+        images, fwhm_px = np.array([self._images[k] for k in kept]), field.response.fwhm_mas / self.grid.pixel_scale_mas
+        beams = on_grid(within_beam(images, fwhm_px), field.grid)
         errors = (np.linalg.norm(np.tensordot(deviations, own, 1), axis=0) for own in (beams, self.responses[kept]))
         parts: list[Any] = [self.parts[k] for k in kept]
+        in_beam = np.tensordot(self.fluxes[kept], beams, 1)
         return FittedLight(
-            parts, self.fluxes[kept], self.image, np.tensordot(self.fluxes[kept], beams, 1), *errors, margin=margin
+            parts, self.fluxes[kept], self.image, in_beam, clump_flux(in_beam, fwhm_px), *errors, margin=margin
         )

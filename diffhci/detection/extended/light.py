@@ -13,6 +13,7 @@ from diffhci.detection.extended.shapes import Shape
 from diffhci.detection.field import Field
 
 _CLUMP_SIGMA = 3.0  # on extended light, a higher residual is more likely a clump than noise
+_EDGE_FWHM = 0.5  # the PSF places the edge of a disc no better than this
 _MARGIN_FWHM = 3.0  # light this far outside the searched field still reaches into it
 
 CLUMPINESS = 0.25
@@ -31,7 +32,8 @@ class FittedLight:
         fluxes: The flux of each shape.
         image: Their sum, as the flux in each pixel of a grid that is a little wider than the map's.
         in_beam: On the map's grid, the flux within one PSF of each position.
-        beam_error: Its standard deviation, from the errors of the fluxes.
+        clumps: The rms of the clumps that may lie there, as a flux.
+        beam_error: The standard deviation of ``in_beam``, from the errors of the fluxes.
         snr_error: The standard deviation that those errors leave in the raw S/N map.
         margin: By how much chi-squared, with the costs of the parts, is lower than for point sources alone.
     """
@@ -40,13 +42,14 @@ class FittedLight:
     fluxes: Float[np.ndarray, " shape"]
     image: Float[np.ndarray, "wide wide"]
     in_beam: Float[np.ndarray, "y x"]
+    clumps: Float[np.ndarray, "y x"]
     beam_error: Float[np.ndarray, "y x"]
     snr_error: Float[np.ndarray, "y x"]
     margin: float = dataclasses.field(kw_only=True)
 
     def confusion(self, per_flux: np.ndarray) -> np.ndarray:
         """Return the raw S/N that clumps and the fit's errors add, given that of a source of unit flux."""
-        return np.hypot(CLUMPINESS * self.in_beam * np.nan_to_num(per_flux), self.snr_error)
+        return np.hypot(self.clumps * np.nan_to_num(per_flux), self.snr_error)
 
     def as_noise(self, snr: np.ndarray, scatter: np.ndarray, confused: np.ndarray) -> np.ndarray:
         """Return a raw map from which to measure the noise: without clumps, and with the power that the fit took."""
@@ -55,7 +58,7 @@ class FittedLight:
 
     def error(self, sigma: np.ndarray) -> np.ndarray:
         """Return the error of the flux within one PSF, given a point source's, which counts the clumps too."""
-        return np.sqrt((sigma**2 - (CLUMPINESS * self.in_beam) ** 2).clip(min=0) + self.beam_error**2)
+        return np.sqrt((sigma**2 - self.clumps**2).clip(min=0) + self.beam_error**2)
 
 
 def wide_grid(field: Field) -> SkyGrid:
@@ -67,6 +70,12 @@ def on_grid(images: Float[np.ndarray, "*image wide wide"], grid: SkyGrid) -> Flo
     """Return the middle of some wider images."""
     first = (images.shape[-1] - grid.shape[0]) // 2
     return images[..., first : first + grid.shape[0], first : first + grid.shape[1]]
+
+
+def clump_flux(in_beam: Float[np.ndarray, "y x"], fwhm_px: float) -> Float[np.ndarray, "y x"]:
+    """Return the rms of the clumps at each position. They reach a little past the fitted light's edges."""
+    reach = SkyGrid.centred(_EDGE_FWHM * fwhm_px, 1.0).separations_mas() <= _EDGE_FWHM * fwhm_px
+    return CLUMPINESS * ndimage.gaussian_filter(ndimage.maximum_filter(in_beam, footprint=reach), 1.0)
 
 
 def beam_area_px(fwhm_px: float) -> float:
