@@ -134,10 +134,11 @@ def test_a_galaxy_is_extended_and_a_close_pair_is_not():
 
 @pytest.mark.slow
 def test_a_patch_of_noisy_pixels_raises_the_errors_there_alone():
+    """The patch has about twice the noise that KLIP leaves there, and so five times the variance in all."""
     sim, rng = dh.simulate(star_jy=0.3, rolls_deg=[0]), np.random.default_rng(0)
     frames, at_mas = sim.science, np.array([900.0, 500.0])
-    patch = np.linalg.norm(pixel_positions(frames.shape) - frames.pixel(at_mas)[0], axis=-1) < 3
-    noisy = frames.replace(data=np.float32(frames.data + 3.5 * frames.sigma * patch * rng.normal(size=frames.shape)))
+    patch = np.linalg.norm(pixel_positions(frames.shape) - frames.pixel(at_mas)[0], axis=-1) < 4
+    noisy = frames.replace(data=np.float32(frames.data + 7 * frames.sigma * patch * rng.normal(size=frames.shape)))
     clean, spoilt = (dh.reduce(own, reference=sim.reference, method="klip").map for own in (frames, noisy))
-    assert spoilt.sigma_at(at_mas) > 1.3 * clean.sigma_at(at_mas)
+    assert spoilt.sigma_at(at_mas) > 2 * clean.sigma_at(at_mas)
     assert np.nanmedian(spoilt.sigma / clean.sigma) == pytest.approx(1, abs=0.05)
