@@ -101,7 +101,7 @@ def with_kinds(
     ]
     noise = extended.error(empty.sigma)
     snr = np.nan_to_num(extended.in_beam / noise)
-    patches, count = ndimage.label(snr > min(1, snr.max() / 2))
+    patches, count = ndimage.label(snr >= min(1, snr.max() / 2))
     for place in sorted(ndimage.maximum_position(snr, patches, range(1, count + 1)), key=lambda yx: -snr[yx])[
         :MAX_FAINT
     ]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from diffhci.core.frames import Frames
 from diffhci.core.sky import polar_from_offset
+from diffhci.detection.candidates import with_kinds
 from diffhci.detection.detect import Detection
 from diffhci.detection.fitted_model import MAX_BRIGHT
 from diffhci.io.frames.visit import LEFT_OUT, Visit
@@ -78,7 +79,7 @@ def diagnose(detection: Detection, record: Record) -> None:
             f"The frames turn by {field.turn_deg:.2g} degrees, and nothing moves it far enough from its speckles."
         )
     if (extended := detection.extended) is not None:
-        clearest = max((own for own in detection.candidates if own.kind == "extended"), key=lambda own: own.snr)
+        clearest = with_kinds([], detection.empty, extended, detection.confused)[0]
         record.diagnostics |= {"extended_shapes": len(extended.shapes), "extended_gain_over_points": extended.margin}
         record.warn(
             f"There is extended light, such as a disc or a galaxy, clearest near {clearest.sep_mas:.0f} mas, PA "
