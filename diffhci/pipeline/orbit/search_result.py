@@ -99,7 +99,7 @@ class Search(AbstractResult):
         Returns:
             A row for each, the most significant first, as in ``epoch_candidates.ecsv``.
         """
-        kinds: dict[str, type] = {field.name: float for field in dataclasses.fields(Candidate)} | _LABELS
+        kinds: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(Candidate)} | _LABELS
         rows = self._candidate_rows()
         return result_table({name: np.array([row[name] for row in rows], kind) for name, kind in kinds.items()})
 
